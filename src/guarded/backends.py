@@ -1,0 +1,97 @@
+"""The backend that torch.compile calls."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from guarded.compiler import frames, inner
+from guarded.compiler.signature import graph_break_of, read_arguments
+from guarded.fault import Fault
+from guarded.guarding import Guard
+from guarded.options import Level, Options, split_options
+from guarded.passes.graphs import require_graph_module
+from guarded.passes.uninitialised import fill_uninitialised
+from guarded.runtime.forward import around_graph
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Backend:
+    """Equal options make equal backends, so blocks compiled one by one share a graph."""
+
+    options: Options
+
+    def __post_init__(self) -> None:
+        self.__name__ = "guarded"
+
+    def __call__(
+        self,
+        gm: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        require_graph_module(gm, "the guarded backend")
+        frames.require_known_frames()
+        changes, theirs = split_options(options or {})
+        ours = self.options.updated(changes)
+        if ours.uninitialised is not None:
+            for module in gm.modules():
+                if isinstance(module, GraphModule):
+                    fill_uninitialised(module, ours.uninitialised)
+        arguments = read_arguments(gm, example_inputs)
+        guard = Guard(ours, arguments, graph_break_of(gm), frames.resumed_at())
+        if ours.inner == "inductor":
+            settings = inner.inductor_settings(mode, theirs)
+            return around_graph(inner.compile_with_inductor(gm, example_inputs, guard, settings))
+        if mode or theirs:
+            raise ValueError(f"{mode or next(iter(theirs))!r} is for Inductor, not for aot_eager")
+        return around_graph(inner.compile_with_aot_eager(gm, example_inputs, guard))
+
+    def reset(self) -> None:
+        """Called by torch.compiler.reset."""
+        inner.reset_cuda_graphs()
+
+
+default = Backend(Options())  # the entry point
+
+
+def backend(
+    *,
+    level: Level = "standard",
+    on_fault: str | Callable[[Fault], object] = "raise",
+    inner: str = "inductor",
+    replay_bytes: int | None = None,
+    loss_scaling: bool | None = None,
+    ignore: str | Sequence[str] = (),
+    dump_dir: str | os.PathLike[str] | None = None,
+    uninitialised: str | None = None,
+    **unknown: Any,
+) -> Backend:
+    """The backend with options, for `torch.compile(model, backend=...)`.
+
+    Args:
+        level: how many probes: "ends", "standard" or "ops". All find the same faults; more
+            probes narrow the blame where there is no replay.
+        on_fault: "raise", "warn", or a callable that takes the `Fault`.
+        inner: the compiler, "inductor" or "aot_eager".
+        replay_bytes: the most memory kept alive for replay; 0 turns replay off.
+        loss_scaling: whether a scaler handles overflowing gradients. By default one is assumed
+            if the backward computes in float16.
+        ignore: patterns of module names. Faults born in or under these are not reported.
+        dump_dir: a folder to write each probed graph to.
+        uninitialised: "nan" or "zero", to fill what `torch.empty` returns.
+
+    >>> log = torch.compile(torch.log, backend=guarded.backend(inner="aot_eager"))
+    >>> try:
+    ...     log(-torch.ones(2))
+    ... except guarded.NonFiniteError as error:
+    ...     print(error.fault.kind, error.fault.op)
+    nan log
+    """
+    given = dict(locals())
+    del given["unknown"]
+    return Backend(Options().updated({**given, **unknown}))

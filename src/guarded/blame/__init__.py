@@ -1,0 +1,1 @@
+"""From a fired probe to the place where the value was born."""

@@ -1,0 +1,97 @@
+"""Exact blame: replay the runs that the value passed through, and walk back along it."""
+
+import math
+
+import torch
+from torch.fx import Node
+
+from guarded.blame import links, marks, places
+from guarded.blame.links import Hop, Site
+from guarded.blame.marks import Lead, Mark
+from guarded.blame.origin import Origin
+from guarded.blame.replay import NotReplayable, Replay, replay
+from guarded.recording.runs import Batch, Run
+
+
+def exact_origin(batch: Batch, sink: Site) -> Origin:
+    """Raises NotReplayable if a run on the way cannot be made to repeat itself."""
+    search = _Search(batch)
+    start = search.mark_at(sink)
+    if start is None:
+        raise NotReplayable("the replay gave a finite value")
+    birth = marks.find_birth(start, search.cross)
+    return Origin(
+        sites=[birth.mark.site],
+        kind=birth.kind,
+        exact=birth.certain,
+        path=[mark.site for mark in birth.path],
+        mask=birth.mask.site if birth.mask else None,
+        inputs=search.inputs_at(birth.mark.site),
+        caveat=None if birth.certain else "the value passed through code that is not guarded",
+    )
+
+
+class _Search:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.replays: dict[Run, Replay] = {}
+
+    def replay_of(self, run: Run) -> Replay:
+        if run not in self.replays:
+            self.replays[run] = replay(run, self.replay_of(run.forward) if run.forward else None)
+        return self.replays[run]
+
+    def mark_at(self, site: Site) -> Mark | None:
+        readings = [value for p, value in site.run.readings() if p.node == site.node.name]
+        if site.run.kept is None and readings and all(map(math.isfinite, readings)):
+            return None
+        found = self.replay_of(site.run).marks.get(site.node)
+        return next(filter(None, found)) if isinstance(found, tuple) else found
+
+    def cross(self, lead: Lead) -> list[Lead]:
+        run, node = lead.mark.site
+        signature = run.program.signature
+        if node in signature.tangents:
+            # Eager code between two graphs, or an eager loss, may have passed the value on.
+            return self._leads(lead, links.consumers(self.batch, run, node)) or self._leads(
+                lead, links.results_behind(self.batch, run, node), through_a_loss=True
+            )
+        if node.op == "placeholder" and (saved := links.in_forward(run, node)):
+            return self._leads(lead, [Hop(saved, True)])
+        if node in signature.arguments:
+            return self._leads(lead, links.producers(run, signature.arguments[node]))
+        return []
+
+    def _leads(self, lead: Lead, hops: list[Hop], through_a_loss: bool = False) -> list[Lead]:
+        leads = []
+        here = lead.mark.codes
+        for site, direct in hops:
+            if site.run.kept is None and not direct and not site.run.is_unusual():
+                continue
+            mark = self.mark_at(site)
+            if mark is None:
+                continue
+            aligned = mark.codes.shape == here.shape and mark.codes.device == here.device
+            if direct and aligned and not through_a_loss:
+                where = (here if lead.where is None else here * lead.where) > 0
+                if (mark.codes * where).any():
+                    leads.append(Lead(mark, where))
+                continue
+            overlaps = not aligned or bool((mark.codes * here).any())
+            if through_a_loss or mark.codes.max() <= here.max():
+                leads.append(Lead(mark, None, certain=overlaps and (direct or not through_a_loss)))
+        return leads
+
+    def inputs_at(self, site: Site) -> list[tuple[str, torch.Tensor]]:
+        if site.node.op in ("placeholder", "get_attr"):
+            run, wanted = site.run, [site.node]
+        else:
+            run, pieces = places.forward_operator(site)
+            wanted = places.inputs_of(pieces)
+        values = self.replay_of(run).values_of(wanted)
+        named: list[tuple[Node, torch.Tensor]] = list(zip(wanted, values, strict=True))
+        return [
+            (places.value_name(Site(run, node)), value)
+            for node, value in named
+            if isinstance(value, torch.Tensor)
+        ]

@@ -1,0 +1,227 @@
+"""Turn a batch whose verdict shows a fault into a `Fault`."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from guarded.blame import advice, links, names, places
+from guarded.blame.exact import exact_origin
+from guarded.blame.links import Site
+from guarded.blame.marks import codes_of
+from guarded.blame.origin import Origin
+from guarded.blame.replay import NotReplayable
+from guarded.blame.suspects import likely_origin
+from guarded.fault import Fault
+from guarded.passes.operators import Form, name_of, rule_of
+from guarded.passes.plan import Probe, Role
+from guarded.passes.uninitialised import is_fill
+from guarded.recording.runs import Batch, Run
+
+log = logging.getLogger("guarded")
+
+_MOST_STOPS_SHOWN = 6
+
+
+def blame(batch: Batch, run: Run, probe: Probe, reading: float) -> Fault:
+    """Never fails: if blame does, the fault is reported without it."""
+    try:
+        with _plain_eager():
+            origin = _find(batch, Site(run, run.program.nodes[probe.node]))
+            fault = _describe(origin, _reached(batch, run, probe))
+    except Exception as error:
+        log.exception("guarded found a fault but failed to find its origin")
+        fault = Fault(
+            phase="backward" if run.program.backward else "forward",
+            kind="nan" if math.isnan(reading) else "inf",
+            details=(("note", f"finding the origin failed: {error!r}"),),
+        )
+    rank = torch.distributed.get_rank() if is_distributed() else 0
+    return dataclasses.replace(fault, step=run.step.number, rank=rank)
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+@contextlib.contextmanager
+def _plain_eager() -> Iterator[None]:
+    """The graphs hold their own casts, whatever autocast the safe point happens to be under."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def _find(batch: Batch, sink: Site) -> Origin:
+    overwritten = _weights_are_overwritten(batch)
+    try:
+        if overwritten:
+            raise NotReplayable(
+                "the weights are non-finite now, and an optimizer may have made them so before the "
+                "verdict arrived; guarded.protect(optimizer) keeps them clean"
+            )
+        return exact_origin(batch, sink)
+    except NotReplayable as reason:
+        caveat = str(reason)
+    except Exception as error:  # out of memory, or an operator that only runs compiled
+        log.debug("replay failed", exc_info=True)
+        caveat = f"the replay failed: {error!r:.200}"
+    return likely_origin(batch, sink, caveat, trust_weights=not overwritten)
+
+
+def _weights_are_overwritten(batch: Batch) -> bool:
+    """An update from bad gradients spoils many weights; a replay would then blame them."""
+    if not batch.late or not batch.trains:
+        return False
+    weights = {
+        id(value): value
+        for run in batch.with_forwards()
+        for value in run.state
+        if type(value) is torch.nn.Parameter and value.untyped_storage().nbytes()
+    }
+    bad = sum(codes_of(value) is not None for value in weights.values())
+    return bad > 1 or (bad == 1 and len(_bad_gradients(batch) or weights) == 1)
+
+
+def _bad_gradients(batch: Batch) -> list[tuple[Run, int, torch.Tensor]]:
+    found = {}
+    for run in batch.runs:
+        order = {name: position for position, name in enumerate(run.program.nodes)}
+        for probe, _ in sorted(run.sinks(), key=lambda sink: order[sink[0].node]):
+            for leaf in run.leaves_behind(probe.subject) if probe.role is Role.GRADIENT else ():
+                found.setdefault(id(leaf), (run, probe.subject, leaf))
+    return list(found.values())
+
+
+def _reached(batch: Batch, run: Run, probe: Probe) -> str:
+    if probe.role is Role.UPDATE:
+        return f"the buffer {names.argument_name(run, probe.subject)}"
+    if probe.role is Role.RESULT:
+        return "the loss" if probe.subject in run.losses else "the result"
+    bad = _bad_gradients(batch)
+    if not bad:
+        return "a gradient"
+    first, argument, leaf = bad[0]
+    assert first.forward is not None
+    if argument in first.escapes:
+        known = (n for root in names.roots(first) for n, p in root.named_parameters() if p is leaf)
+        name = names.plain(next(known, f"a tensor of shape {list(leaf.shape)}"))
+    else:
+        name = names.argument_name(first.forward, argument)
+    if len(bad) == 1:
+        return f"the gradient of {name}"
+    return f"the gradients of {len(bad)} parameters, first {name}"
+
+
+def _describe(origin: Origin, reached: str) -> Fault:
+    site = origin.sites[0]
+    entered = site.node.op in ("placeholder", "get_attr")
+    fields, notes = _entry(origin) if entered else _operator(origin)
+    place = fields.pop("place")
+    others = [places.place_of(other) for other in origin.sites[1:]]
+    exact = origin.exact and fields["phase"] != "outside"
+    why = fields.pop("why", None) or advice.why(
+        fields["phase"], fields.get("op"), origin.kind, origin.inputs
+    )
+    rows = [
+        *advice.input_rows(origin.inputs),
+        *notes,
+        *_path_row(origin),
+        ("reached", reached),
+        *([("why", why)] if why else []),
+        *([("note", f"not exact: {origin.caveat}")] if origin.caveat else []),
+    ]
+    return Fault(
+        kind=origin.kind,
+        file=place[0] if place else None,
+        line=place[1] if place else None,
+        exact=exact,
+        suspects=tuple(dict.fromkeys(filter(None, [place, *others]))),
+        details=tuple(rows),
+        **fields,
+    )
+
+
+Described = tuple[dict[str, Any], list[tuple[str, str]]]
+
+
+def _operator(origin: Origin) -> Described:
+    site = origin.sites[0]
+    node = places.described(site.node)
+    module, module_type = names.module_name(site.run, node)
+    fields: dict[str, Any] = {
+        "phase": "backward" if places.is_backward(site) else "forward",
+        "op": places.operator_name(site),
+        "module": module,
+        "module_type": module_type,
+        "place": places.place_of(site),
+    }
+    notes = [] if fields["place"] else [("node", f"{site.node.name} (traced without source lines)")]
+    if is_fill(site.node) or rule_of(site.node).form is Form.UNINITIALISED:
+        fields["op"] = "empty"
+        fields["why"] = "uninitialised memory is read before it is written; use zeros, or fill it"
+    elif rule_of(site.node).form is Form.WAIT:
+        fields.update(phase="outside", op=name_of(site.node.all_input_nodes[0].target))
+        fields["why"] = "this rank received it from another"
+    if origin.mask is not None:
+        run, mask = origin.mask
+        written = None if mask.op == "placeholder" else places.place_of(origin.mask)
+        where = f"written at line {written[1]}" if written else f"in {names.tensor_name(run, mask)}"
+        notes.append(("mask", f"the Inf {where} is taken to be deliberate"))
+    return fields, notes
+
+
+def _entry(origin: Origin) -> Described:
+    """The value was non-finite when it entered a graph."""
+    run, node = site = origin.sites[0]
+    program = run.program
+    module, module_type = names.module_name(run, node) if run.module or run.forward else (None, None)
+    fields: dict[str, Any] = {"module": module, "module_type": module_type}
+    if node in program.signature.tangents:
+        assert run.forward is not None
+        stopped = places.innermost(run.forward.program.graph_break)
+        result = [n for i, n in run.forward.program.signature.results if i == program.signature.tangents[node]]
+        made = places.place_of(Site(run.forward, result[0])) if result else None
+        fields.update(phase="outside", place=stopped or made)
+        after = "after this graph break" if stopped else "that uses this line's result, as a loss does"
+        fields["why"] = f"the gradient was born in the backward of eager code {after}"
+        return fields, []
+    fields["tensor"] = names.tensor_name(run, node)
+    reader = next((s for s in origin.path[1:] if s.node.stack_trace and s.run is run), site)
+    fields["place"] = places.place_of(reader)
+    argument = program.argument_of(node)
+    link = run.links.get(program.signature.arguments.get(node, -1))
+    if node.op == "get_attr" or (argument and (argument.is_state or "L['self']" in argument.source)):
+        owner = fields["tensor"].rpartition(".")[0]
+        return {**fields, "phase": "parameter", "module": owner, "module_type": None}, []
+    is_local = argument is not None and len(names.path_of(argument.source)) == 1
+    if link is None or (link.grad_fn is None and (link.from_caller or not is_local)):
+        return {**fields, "phase": "input"}, []
+    breaks = (places.innermost(other.program.graph_break) for other in links.runs_before(run))
+    stopped = None if link.from_caller else next(breaks, None) or program.resumed_at
+    fields.update(phase="outside", place=stopped or fields["place"])
+    if fields["tensor"].startswith("___stack"):
+        fields["tensor"] = None
+    if link.grad_fn is not None:
+        fields["op"] = link.grad_fn.name()
+    where = "ran eagerly at this graph break" if stopped else "ran eagerly before it was used here"
+    fields["why"] = f"the code that made it {where}; guarded.detect_anomaly() looks inside such code"
+    return fields, []
+
+
+def _path_row(origin: Origin) -> list[tuple[str, str]]:
+    """The modules that the value went through."""
+    stops: dict[object, Site] = {}
+    for site in origin.path:
+        stack = site.node.meta.get("nn_module_stack") or site.node.meta.get("fwd_nn_module_stack")
+        if site.node.op != "placeholder":
+            stops.setdefault((site.run, list(stack.values())[-1][0] if stack else None), site)
+    sites: list[Site | None] = list(stops.values())
+    if len(sites) > _MOST_STOPS_SHOWN:
+        sites[_MOST_STOPS_SHOWN - 2 : -1] = [None]
+    modules = [names.module_name(*site)[0] if site else "..." for site in sites]
+    shown = list(dict.fromkeys(filter(None, modules)))
+    return [("path", " > ".join(shown))] if len(shown) > 1 else []

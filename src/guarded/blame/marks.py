@@ -1,0 +1,238 @@
+"""A record of the non-finite values of a computation, and the walk back through it.
+
+The walk follows single elements. A NaN label that is masked, or a row of -inf that is never
+read, shares a tensor with the real cause without being taken for it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from guarded.fault import Kind
+from guarded.passes.operators import Form, Risk, name_of, rule_for
+from guarded.passes.readings import real_elements
+from guarded.passes.values import can_be_non_finite
+
+FINITE, INF, NAN = 0, 1, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Blank:
+    """Stands for a finite floating operand, whose values the walk does not need."""
+
+    shape: torch.Size
+    device: torch.device
+
+
+@dataclasses.dataclass(eq=False)
+class Mark:
+    """A non-finite tensor, and how it was made."""
+
+    codes: Tensor  # FINITE, INF or NAN for each element
+    site: Any  # opaque here
+    op: Any = None  # None for a value that entered from elsewhere
+    leaves: Sequence[Any] = ()  # its flattened arguments, with a Mark or Blank for each float tensor
+    spec: Any = None
+    part: int | None = None  # which of the operator's results
+    writers: Sequence["Mark"] = ()  # in-place writes that reached an operand through a view
+    mask_like: bool = False  # holds only zeros and infinities
+    only_negative: bool = False  # holds no +Inf
+    learned: bool = False  # a parameter, which never holds an Inf on purpose
+    masks: bool = False  # made by a softmax or its like
+
+    def operands(self) -> list["Mark"]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Mark)]
+
+
+class Lead(NamedTuple):
+    mark: Mark
+    where: Tensor | None = None  # the elements that matter; None for all non-finite ones
+    certain: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Birth:
+    mark: Mark
+    kind: Kind
+    certain: bool
+    path: tuple[Mark, ...]  # from here to the fault
+    mask: Mark | None = None  # the deliberate Inf that this operator could not take
+
+
+def codes_of(value: Any) -> Tensor | None:
+    """The codes of a tensor, or None if it is finite or no floating tensor."""
+    if not isinstance(value, Tensor) or not can_be_non_finite(value):
+        return None
+    real = real_elements(value)
+    if not real.numel() or math.isfinite(real.sum()):
+        return None
+    codes = real.isnan().to(torch.uint8) * NAN + real.isinf()
+    codes = codes.amax(-1) if value.is_complex() else codes
+    lowest, highest = codes.aminmax()
+    if highest == FINITE:
+        return None
+    return highest.expand(codes.shape) if lowest == highest else codes
+
+
+def entering(value: Tensor, codes: Tensor, site: Any, learned: bool = False) -> Mark:
+    real = real_elements(value)
+    return Mark(
+        codes,
+        site,
+        mask_like=bool((real.isinf() | (real == 0)).all()),
+        only_negative=not real.isposinf().any(),
+        learned=learned,
+    )
+
+
+def leaf_for(value: Any, mark: Mark | None) -> Any:
+    """What a Mark holds in place of one argument."""
+    if mark is not None:
+        return mark
+    floating = isinstance(value, Tensor) and can_be_non_finite(value)
+    return Blank(value.shape, value.device) if floating else value
+
+
+class _Trail(NamedTuple):
+    lead: Lead
+    later: "_Trail | None"
+
+    def towards_fault(self) -> Iterator[Lead]:
+        trail: _Trail | None = self
+        while trail is not None:
+            yield trail.lead
+            trail = trail.later
+
+
+def find_birth(start: Mark, cross: Callable[[Lead], list[Lead]]) -> Birth:
+    """Walk back from a fault, NaN before Inf. `cross` continues from a value that entered."""
+    stack, seen = [_Trail(Lead(start), None)], set()
+    excused: Birth | None = None
+    while stack:
+        trail = stack.pop()
+        lead = trail.lead
+        if lead.mark in seen:
+            continue
+        seen.add(lead.mark)
+        causes = cross(lead) if lead.mark.op is None else _causes(lead)
+        if causes:
+            causes.sort(key=lambda cause: -_worst(cause))
+            stack += [_Trail(cause, trail) for cause in reversed(causes)]
+            continue
+        path = list(trail.towards_fault())
+        culprit = _first_misuse(path)
+        if culprit is None:
+            return _birth(path)
+        excused = excused or _birth(path[culprit:], mask=lead.mark)
+    assert excused is not None
+    return excused
+
+
+def _birth(path: list[Lead], mask: Mark | None = None) -> Birth:
+    kind: Kind = "nan" if _worst(path[0]) == NAN else "inf"
+    certain = all(lead.certain for lead in path)
+    return Birth(path[0].mark, kind, certain, tuple(lead.mark for lead in path), mask)
+
+
+def _first_misuse(path: list[Lead]) -> int | None:
+    """If the path starts at an Inf written on purpose: where on it that Inf did harm."""
+    origin = path[0].mark
+    if _worst(path[0]) == NAN or origin.learned:
+        return None
+    turned = next((i for i, lead in enumerate(path) if _worst(lead) == NAN), None)
+    if origin.op is None:
+        into_softmax = turned is not None and path[turned].mark.masks
+        on_purpose = origin.only_negative and (origin.mask_like or into_softmax)
+    else:
+        on_purpose = any(isinstance(leaf, float) and math.isinf(leaf) for leaf in origin.leaves)
+    if not on_purpose:
+        return None
+    if turned is not None:
+        return turned
+    # It reached the fault as an Inf: blame the first operator that gathered it into something.
+    forms = [rule_for(lead.mark.op).form if lead.mark.op else Form.VIEW for lead in path]
+    gathering = (i for i, f in enumerate(forms) if i and f not in _CARRIERS)
+    return next(gathering, None)
+
+
+_CARRIERS = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.CONSTANT)
+
+
+def _relevant(lead: Lead) -> Tensor:
+    codes = lead.mark.codes
+    return codes if lead.where is None else codes * lead.where
+
+
+def _worst(lead: Lead) -> int:
+    return int(_relevant(lead).max())
+
+
+def _causes(lead: Lead) -> list[Lead]:
+    mark = lead.mark
+    operands = mark.operands()
+    if not operands:
+        return [Lead(writer) for writer in mark.writers]
+    worst = _worst(lead)
+    where = _relevant(lead) == worst
+    form = rule_for(mark.op).form
+    if form in (Form.VIEW, Form.MOVE) and not _accumulates(mark):
+        found = _copied_from(mark, where)
+    elif form is Form.ELEMENTWISE or torch.Tag.pointwise in getattr(mark.op, "tags", ()):
+        found = [Lead(operand, _broadcast_back(where, operand.codes)) for operand in operands]
+    else:
+        found = [Lead(operand) for operand in operands]
+    found += [Lead(writer) for writer in mark.writers]
+    if worst == INF:  # no NaN turns into an Inf
+        found = [Lead(f.mark, _relevant(f) == INF) for f in found]
+    found = [cause for cause in found if _worst(cause) != FINITE]
+    return [cause for cause in found if _worst(cause) == NAN][:1] or found
+
+
+def _accumulates(mark: Mark) -> bool:
+    """Whether a scattering operator adds to, rather than replaces, what is there."""
+    scatters = rule_for(mark.op).risk is not Risk.NONE
+    return scatters and any(leaf is True or isinstance(leaf, str) for leaf in mark.leaves)
+
+
+def _broadcast_back(where: Tensor, operand: Tensor) -> Tensor | None:
+    if operand.dim() > where.dim() or operand.device != where.device:
+        return None
+    if any(a not in (1, b) for a, b in zip(operand.shape[::-1], where.shape[::-1], strict=False)):
+        return None
+    return where if operand.shape == where.shape else where.sum_to_size(operand.shape) > 0
+
+
+def _copied_from(mark: Mark, where: Tensor) -> list[Lead]:
+    """Number the operands' elements, run the operator on the numbers, and see which arrive."""
+    if name_of(mark.op).startswith("as_strided"):  # depends on a layout that is not kept
+        return [Lead(operand) for operand in mark.operands()]
+    if rule_for(mark.op).form is Form.VIEW and name_of(mark.op) not in ("permute", "t", "transpose"):
+        operand = mark.operands()[0]
+        return [Lead(operand, where.reshape(operand.codes.shape))]
+    starts, count, leaves = [], 1, []
+    for leaf in mark.leaves:
+        if isinstance(leaf, Mark):
+            starts.append((leaf, count))
+            size, device = leaf.codes.numel(), leaf.codes.device
+            numbers = torch.arange(count, count + size, dtype=torch.float64, device=device)
+            count += size
+            leaf = numbers.view(leaf.codes.shape)
+        elif isinstance(leaf, Blank):
+            leaf = torch.zeros(leaf.shape, dtype=torch.float64, device=leaf.device)
+        elif isinstance(leaf, float):
+            leaf = 0.0
+        leaves.append(leaf)
+    args, kwargs = pytree.tree_unflatten(leaves, mark.spec)
+    result = mark.op(*args, **kwargs)
+    result = result if mark.part is None else result[mark.part]
+    arrived = torch.zeros(count, dtype=torch.bool, device=result.device)
+    arrived[result[where].long()] = True
+    return [
+        Lead(m, arrived[start : start + m.codes.numel()].view(m.codes.shape).to(m.codes.device))
+        for m, start in starts
+    ]

@@ -1,0 +1,131 @@
+"""Names of modules and tensors as they are in the uncompiled model.
+
+A graph only knows paths from the frame that was compiled, and one graph may serve many blocks.
+So names are resolved when they are needed, from the objects that the run was given.
+"""
+
+import re
+import weakref
+from collections.abc import Iterator
+
+from torch import nn
+from torch.fx import Node
+
+from guarded.compiler.frames import uncompiled
+from guarded.recording.runs import Run
+
+_STEP = re.compile(r"\.(\w+)|\['([^']+)'\]|\[(\d+)\]|, '([^']+)'\)")
+_PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "_checkpoint_wrapped_module"}
+
+_registered: list["weakref.ref[nn.Module]"] = []
+
+
+def register(model: nn.Module) -> None:
+    """Name modules and parameters as `model` does.
+
+    Needed only where guarded cannot see the whole model being called: when a plain function calls
+    blocks that are compiled one by one.
+
+    >>> guarded.register(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"register needs a torch.nn.Module, not {type(model).__name__}")
+    model = uncompiled(model)
+    _registered[:] = [known for known in _registered if known() not in (None, model)]
+    _registered.append(weakref.ref(model))
+
+
+def roots(run: Run) -> list[nn.Module]:
+    """The models that may hold a run's modules."""
+    called = (run.forward or run).root
+    known = [reference() for reference in (*reversed(_registered), *([called] if called else []))]
+    return [uncompiled(model) for model in known if model is not None]
+
+
+def plain(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _PLUMBING)
+
+
+def module_name(run: Run, node: Node) -> tuple[str | None, str | None]:
+    """The name and type of the module that a node ran in."""
+    run = run.forward or run
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return _caller(run)
+    source, kind = list(stack.values())[-1]
+    name = _resolve(run, source)
+    return name, kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
+
+
+def tensor_name(run: Run, node: Node) -> str:
+    """The name of the parameter, buffer or argument that a forward input stands for."""
+    index = run.program.signature.arguments.get(node)
+    return plain(str(node.target)) if index is None else argument_name(run, index)
+
+
+def argument_name(run: Run, index: int) -> str:
+    source = run.program.arguments[index].source
+    if run.program.arguments[index].is_state:
+        path = path_of(source)
+        known = list(_names_of(run, run.state[index])) if index < len(run.state) else []
+        fitting = [name for name in known if _shared(name[::-1], path[::-1]) == len(path) - 1]
+        return ".".join((fitting or known)[0]) if known else _resolve(run, source)
+    if source.startswith("L['self']"):
+        return _resolve(run, source)
+    return re.sub(r"^[LG]\['([^']+)'\]", r"\1", source)
+
+
+def relative_name(source: str) -> str:
+    """The name under the module that was compiled."""
+    return ".".join(path_of(source)[1:])
+
+
+def path_of(source: str) -> list[str]:
+    """`["self", "blocks", "1"]` for `L['self']._modules['blocks'][1]`."""
+    if "['" not in source:
+        return ["", *filter(None, plain(source).split("."))]
+    steps = ("".join(groups) for groups in _STEP.findall(source))
+    return [step for step in steps if step not in _PLUMBING]
+
+
+def _resolve(run: Run, source: str) -> str:
+    path = path_of(source)
+    best: tuple[int, list[str]] = (0, [])
+    for argument, value in zip(run.program.arguments, run.state, strict=False):
+        known = path_of(argument.source) if argument.is_state else []
+        shared = _shared(known, path)
+        if shared > best[0]:
+            rest = known[shared:]
+            for name in _names_of(run, value):
+                if name[len(name) - len(rest) :] == rest:
+                    best = shared, name[: len(name) - len(rest)] + path[shared:]
+                    break
+    if best[0]:
+        return ".".join(best[1])
+    prefix = _caller(run)[0] if path[0] in ("self", "fn", "") else None
+    return ".".join(filter(None, [prefix, *path[1:]]))
+
+
+def _shared(first: list[str], second: list[str]) -> int:
+    pairs = list(zip(first, second, strict=False))
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
+
+
+def _names_of(run: Run, tensor: object) -> Iterator[list[str]]:
+    for root in roots(run):
+        for named in (root.named_parameters, root.named_buffers):
+            for name, candidate in named(remove_duplicate=False):
+                if candidate is tensor:
+                    yield plain(name).split(".")
+
+
+def _caller(run: Run) -> tuple[str | None, str | None]:
+    module = run.module() if run.module else None
+    if module is None:
+        return None, None
+    module = uncompiled(module)
+    for root in roots(run):
+        for name, candidate in root.named_modules():
+            if candidate is module:
+                return plain(name), type(module).__name__
+    return "", type(module).__name__

@@ -1,0 +1,121 @@
+"""From a node back to what the user wrote: the operator, its source line and its inputs."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch.fx import Node
+
+from guarded.blame import links, names
+from guarded.blame.links import Site
+from guarded.passes.operators import Form, name_of, rule_of
+from guarded.recording.program import Place
+from guarded.recording.runs import Run
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_NOT_THE_USER = tuple(
+    os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
+)
+
+
+def innermost(stack: Sequence[Place]) -> Place | None:
+    """The innermost frame outside torch, or the innermost if the model is all torch's."""
+    outside = [place for place in stack if is_user_file(place[0])]
+    return (outside or stack)[-1] if stack else None
+
+
+def is_user_file(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USER)
+
+
+def parse_stack(text: str) -> list[Place]:
+    return [(file, int(line)) for file, line in _FRAME.findall(text)]
+
+
+def place_of(site: Site) -> Place | None:
+    return innermost(parse_stack(described(site.node).stack_trace or ""))
+
+
+def described(node: Node) -> Node:
+    """The node, or the nearest one after it that has a source line if a pass has lost its own."""
+    queue = [node]
+    for current in queue:
+        if current.stack_trace and current.op != "placeholder":
+            return current
+        queue += [user for user in current.users if user not in queue][: 16 - len(queue)]
+    return node
+
+
+def is_part(node: Node) -> bool:
+    """Whether a node only picks one result of an operator that has several."""
+    if node.target is not operator.getitem or not isinstance(node.args[0], Node):
+        return False
+    return isinstance(node.args[0].meta.get("val"), list | tuple)
+
+
+def is_backward(site: Site) -> bool:
+    """False for a forward node that the backward computes again."""
+    tag = site.node.meta.get("partitioner_tag")
+    if not site.run.program.backward:
+        return tag == "is_backward"
+    return tag not in ("is_forward", "must_be_in_forward") and links.in_forward(*site) is None
+
+
+def forward_operator(site: Site) -> tuple[Run, list[Node]]:
+    """The pieces of the forward operator that a node is one of, or is the derivative of."""
+    run, node = site
+    key = node.meta.get("seq_nr"), node.stack_trace
+    if node.meta.get("original_aten") is None or None in key:
+        return run, [node]
+    derivative = is_backward(site)
+    home = run.forward if run.forward and (derivative or links.in_forward(run, node)) else run
+    pieces = [
+        other
+        for other in home.program.gm.graph.nodes
+        if (other.meta.get("seq_nr"), other.stack_trace) == key and other.op == "call_function"
+    ]
+    if not pieces:
+        return run, [node]
+    # An operator without a derivative shares the number of the last one with a derivative.
+    whole = (pieces[0] if derivative else node).meta.get("original_aten")
+    return home, [other for other in pieces if other.meta.get("original_aten") == whole] or pieces
+
+
+def operator_name(site: Site) -> str:
+    node = forward_operator(site)[1][0]
+    if node.op == "call_module":
+        return type(site.run.program.gm.get_submodule(str(node.target))).__name__
+    return name_of(node.meta.get("original_aten") or node.target)
+
+
+def inputs_of(pieces: list[Node]) -> list[Node]:
+    found = (operand for piece in pieces for operand in piece.all_input_nodes)
+    return [
+        operand
+        for operand in dict.fromkeys(found)
+        if operand not in pieces
+        and (operand.op != "call_function" or rule_of(operand).form is not Form.CONSTANT)
+    ]
+
+
+def value_name(site: Site) -> str:
+    """The user's name for a value, where Dynamo kept it."""
+    run, node = site
+    while rule_of(node).form is Form.VIEW and node.all_input_nodes[0].op == "placeholder":
+        node = node.all_input_nodes[0]
+    if node in run.program.signature.tangents:
+        return "gradient"
+    if node.op in ("placeholder", "get_attr"):
+        return names.tensor_name(run, node)
+    sources = node.meta.get("from_node")
+    return re.sub(r"_\d+$", "", sources[0].name if sources else node.name)
+
+
+def distinct(sites: Iterable[Site]) -> list[Site]:
+    """The first site of each source line."""
+    found: dict[object, Site] = {}
+    for site in sites:
+        found.setdefault(place_of(site) or site, site)
+    return list(found.values())

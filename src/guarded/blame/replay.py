@@ -1,0 +1,278 @@
+"""Run a graph again, operator by operator, and mark its non-finite values."""
+
+import contextlib
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Interpreter, Node
+from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
+
+from guarded.blame import marks
+from guarded.blame.links import Site, in_forward
+from guarded.blame.marks import Mark
+from guarded.compiler.randomness import STAND_INS
+from guarded.passes.graphs import written_by
+from guarded.passes.operators import Form, Risk, name_of, rule_for, rule_of
+from guarded.passes.plan import Role
+from guarded.passes.values import can_be_non_finite, dtype_of
+from guarded.recording.memory import generator_of
+from guarded.recording.runs import Run
+
+_HALF = (torch.float16, torch.bfloat16)
+_FUSED_FORMS = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.REDUCTION)
+
+
+class NotReplayable(Exception):
+    """Says why the blame cannot be exact."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Assumptions:
+    """What the record of a run leaves open. Replay tries each until the same probes fire."""
+
+    unrounded: bool = False  # fused kernels kept half-precision values in float32
+    state_was_bad: bool = False  # a buffer that the run updated was non-finite before it, too
+    garbage: float = 0.0  # what uninitialised memory held
+
+
+class Replay(Interpreter):
+    def __init__(self, run: Run, assumptions: Assumptions, forward: "Replay | None") -> None:
+        super().__init__(run.program.gm)
+        self.extra_traceback = False
+        self.record, self.assumptions, self.forward = run, assumptions, forward
+        self.marks: dict[Node, Any] = {}  # a Mark, or a tuple of them for several results
+        self.saved: dict[Node, Any] = {}
+        self.columns: dict[str, int] = {}
+        self._probed_columns = {p.node for p in run.program.probes if p.role is Role.COLUMN}
+        self._to_save = set(run.program.signature.saved if not run.program.backward else ())
+        self._last_writer: dict[int, tuple[int, Mark]] = {}
+        self._order: dict[Node, int] = {}
+
+    def values_of(self, wanted: list[Node]) -> list[Any]:
+        """Run once more, only as far as these nodes, and return their values."""
+        again = Replay(self.record, self.assumptions, self.forward)
+        again._to_save = set(wanted)
+        again.play(until=set(wanted))
+        return [again.saved[node] for node in wanted]
+
+    def play(self, until: set[Node] | None = None) -> None:
+        kept = self.record.kept
+        assert kept is not None
+        inputs = dict(zip(self.record.program.inputs, kept.inputs, strict=True))
+        written = _written_inputs(self.record)
+        with _as_it_was(kept.random_states):
+            for node in self.graph.nodes:
+                if node.op == "output" or (until is not None and until <= self.saved.keys()):
+                    break
+                if node.op in ("placeholder", "get_attr"):
+                    given = inputs[node] if node in inputs else self.fetch_attr(str(node.target))
+                    self._enter(node, given, node in written, marking=until is None)
+                else:
+                    self._compute(node, marking=until is None)
+                if node in self._to_save:
+                    self.saved[node] = _rounded(self.env[node], node)
+                for dead in self.user_to_last_uses.get(node, ()):
+                    del self.env[dead]
+        self.env.clear()
+
+    def disagreement(self) -> str | None:
+        """The first probe that fired in only one of the real run and this one."""
+        program = self.record.program
+        for probe, reading in self.record.readings():
+            mark = self.marks.get(program.nodes[probe.node])
+            here = self.columns[probe.node] if probe.role is Role.COLUMN else bool(mark)
+            if bool(here) == math.isfinite(reading):
+                return probe.node
+        return None
+
+    def _enter(self, node: Node, value: Any, written: bool, marking: bool) -> None:
+        self._order[node] = len(self._order)
+        source = in_forward(self.record, node) if node.op == "placeholder" else None
+        if source is not None:
+            assert self.forward is not None
+            value = self.forward.saved[source.node]
+        elif self.record.program.backward and node in self.record.program.signature.saved:
+            raise NotReplayable(f"the backward's input {node.name} is not a forward output")
+        learned = isinstance(value, torch.nn.Parameter)
+        if written and isinstance(value, Tensor):
+            value = value.detach().clone()
+            if can_be_non_finite(value) and not self.assumptions.state_was_bad:
+                value.nan_to_num_(0.0, 0.0, 0.0)
+        self.env[node] = value
+        codes = marks.codes_of(value) if marking else None
+        if codes is not None:
+            self.marks[node] = marks.entering(value, codes, Site(self.record, node), learned)
+
+    def _compute(self, node: Node, marking: bool) -> None:
+        self._order[node] = len(self._order)
+        arguments = self.fetch_args_kwargs_from_env(node)
+        writers = self._writers(node) if self._last_writer else []
+        value = self.env[node] = self._call(node, *arguments)
+        if not marking:
+            return
+        if node.target is operator.getitem and isinstance(arguments[0][0], list | tuple):
+            parts = self.marks.get(node.all_input_nodes[0])
+            if parts and isinstance(parts, tuple) and parts[arguments[0][1]]:
+                self.marks[node] = parts[arguments[0][1]]
+            return
+        if isinstance(value, list | tuple):
+            parts = tuple(self._mark(node, v, i, writers) for i, v in enumerate(value))
+            found: Any = parts if any(parts) else None
+        else:
+            found = self._mark(node, value, None, writers)
+        if found is not None:
+            self.marks[node] = found
+        if isinstance(found, Mark) and written_by(node):
+            self._last_writer[_storage(value)] = self._order[node], found
+        if node.name in self._probed_columns:
+            dim = 1 if rule_of(node).form is Form.CONVOLUTION else -1
+            self.columns[node.name] = int(found.codes.select(dim, 0).max()) if found else 0
+
+    def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        form = rule_of(node).form
+        if node.target in STAND_INS:
+            return STAND_INS[node.target](*args, **kwargs)
+        if self.assumptions.unrounded:
+            args, kwargs = self._as_fused(node, args, kwargs)
+        if node.op == "call_module":
+            return self._call_module_on_copies(node, args, kwargs)
+        value = getattr(self, node.op)(node.target, args, kwargs)
+        if form is Form.UNINITIALISED and can_be_non_finite(value):
+            value.fill_(self.assumptions.garbage)
+        return value
+
+    def _call_module_on_copies(self, node: Node, args: Any, kwargs: Any) -> Any:
+        module = self.fetch_attr(str(node.target))
+        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        return torch.func.functional_call(module, buffers, args, kwargs)
+
+    def _as_fused(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """Widen what a fused kernel would compute on; round what it would store for another."""
+        if rule_of(node).form in _FUSED_FORMS and not written_by(node):
+            return map_aggregate((args, kwargs), _widened)
+        return torch.fx.map_arg((node.args, node.kwargs), lambda n: _rounded(self.env[n], n))
+
+    def _writers(self, node: Node) -> list[Mark]:
+        found = []
+        for operand in node.all_input_nodes:
+            when, mark = self._last_writer.get(_storage(self.env[operand]), (-1, None))
+            if mark is not None and when > self._order[operand]:
+                found.append(mark)
+        return found
+
+    def _mark(self, node: Node, value: Any, part: int | None, writers: list[Mark]) -> Mark | None:
+        if node.name in self._probed_columns or not self.assumptions.unrounded:
+            codes = marks.codes_of(value)
+        else:
+            codes = marks.codes_of(_rounded(value, node))
+        if codes is None:
+            return None
+
+        def stand_in(operand: Node) -> Any:
+            value, mark = self.env[operand], self.marks.get(operand)
+            if isinstance(value, list | tuple):
+                parts = mark or [None] * len(value)
+                return [marks.leaf_for(*pair) for pair in zip(value, parts, strict=True)]
+            return marks.leaf_for(value, mark)
+
+        leaves, spec = pytree.tree_flatten(torch.fx.map_arg((node.args, node.kwargs), stand_in))
+        op = _method(str(node.target)) if node.op == "call_method" else node.target
+        op = self.fetch_attr(str(op)) if node.op == "call_module" else op
+        whole = node.meta.get("original_aten") or op
+        masks = rule_for(whole).risk is Risk.MASK
+        return Mark(codes, Site(self.record, node), op, leaves, spec, part, writers, masks=masks)
+
+
+def replay(run: Run, forward: Replay | None) -> Replay:
+    """A replay of `run` that fires the same probes as it did."""
+    if run.kept is None:
+        limit = run.program.options.replay_bytes
+        raise NotReplayable(
+            "replay is off" if limit == 0 else "the inputs were not kept: raise replay_bytes"
+        )
+    for node in run.program.gm.graph.nodes:
+        if rule_of(node).form is Form.COLLECTIVE or name_of(node.target) == "with_effects":
+            raise NotReplayable(f"a replay would run `{name_of(node.target)}` again")
+    _require_storage(run)
+    first = None
+    for assumptions in _candidates(run):
+        attempt = Replay(run, assumptions, forward)
+        attempt.play()
+        if attempt.disagreement() is None:
+            return attempt
+        first = first or attempt.disagreement()
+    raise NotReplayable(
+        f"a replay fired other probes than the run did, first at `{first}`; if no weight or input "
+        "has changed since, suspect rounding in a fused kernel, then the compiler or the hardware"
+    )
+
+
+def _candidates(run: Run) -> Iterator[Assumptions]:
+    nodes = run.program.gm.graph.nodes
+    fused = run.program.options.inner == "inductor" and any(dtype_of(n) in _HALF for n in nodes)
+    empties = any(rule_of(node).form is Form.UNINITIALISED for node in nodes)
+    for garbage in (0.0, math.nan) if empties else (0.0,):
+        for state_was_bad in (False, True) if _written_inputs(run) else (False,):
+            for unrounded in (False, True) if fused else (False,):
+                yield Assumptions(unrounded, state_was_bad, garbage)
+
+
+def _written_inputs(run: Run) -> set[Node]:
+    """The inputs that the run has changed, and that a replay must not change again."""
+    signature = run.program.signature
+    updated = {index for index, _ in signature.updates}
+    written = {node for node, index in signature.arguments.items() if index in updated}
+    for node in run.program.gm.graph.nodes:
+        for target in written_by(node):
+            while rule_of(target).form in (Form.VIEW, Form.MOVE) and target.all_input_nodes:
+                target = target.all_input_nodes[0]
+            written.add(target)
+    return {node for node in written if node.op in ("placeholder", "get_attr")}
+
+
+def _require_storage(run: Run) -> None:
+    assert run.kept is not None
+    for value in run.kept.inputs:
+        dense = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+        if dense and value.numel() and not value.untyped_storage().nbytes():
+            raise NotReplayable("the weights have been sharded away")
+
+
+@contextlib.contextmanager
+def _as_it_was(random_states: dict[torch.device, Tensor]) -> Iterator[None]:
+    """Draw the run's random numbers, and leave no trace in the generators."""
+    devices = {torch.device("cpu"), *random_states}
+    now = {device: generator_of(device).get_state() for device in devices}
+    try:
+        for device, state in random_states.items():
+            generator_of(device).set_state(state)
+        yield
+    finally:
+        for device, state in now.items():
+            generator_of(device).set_state(state)
+
+
+def _method(name: str) -> Any:
+    return getattr(Tensor, name, name)
+
+
+def _storage(value: Any) -> int:
+    dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return value.untyped_storage()._cdata if dense else 0
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in _HALF:
+        return value.float()
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+
+
+def _rounded(value: Any, node: Node) -> Any:
+    dtype = dtype_of(node)
+    return value.to(dtype) if dtype in _HALF and isinstance(value, Tensor) else value

@@ -1,0 +1,194 @@
+"""Blame from the probes alone: a short list of the places that the readings leave open."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from guarded.blame import links, places
+from guarded.blame.links import Site
+from guarded.blame.marks import FINITE, INF, NAN, codes_of
+from guarded.blame.origin import Origin
+from guarded.passes.operators import Form, Passes, Risk, operands, risk_of, rule_for, rule_of
+from guarded.passes.plan import Role, left_operand
+from guarded.passes.uninitialised import is_fill
+from guarded.passes.values import dtype_of, is_floating
+from guarded.recording.runs import Batch, Run
+
+_SHORT_LIST = 3  # unlikely places only fill the list up to this length
+
+
+class _Facts:
+    """What one run's readings say of each of its nodes."""
+
+    def __init__(self, run: Run) -> None:
+        self.seen: dict[Node, int] = {}  # it held this
+        self.usual: set[Node] = set()
+        self.at_most: dict[Node, int] = {}  # it held nothing worse
+        self.clean_columns: set[Node] = set()
+        for index, (probe, value) in enumerate(run.readings()):
+            node = run.program.nodes[probe.node]
+            code = FINITE if math.isfinite(value) else NAN if math.isnan(value) else INF
+            if code != FINITE:
+                self.seen[node] = code
+                self.usual.update([node] if index in run.program.usual else [])
+            if probe.role is not Role.COLUMN:
+                self._limit(node, code)
+            elif code == FINITE and (operand := left_operand(node)) is not None:
+                self._limit(operand, FINITE)
+                self.clean_columns.add(node)
+        for node in reversed(run.program.gm.graph.nodes):
+            limit = self.at_most.get(node, NAN)
+            if limit == NAN:
+                continue
+            if places.is_part(node):  # the other results of its operator may differ
+                source = node.all_input_nodes[0]
+                if rule_of(source).form is Form.REDUCTION:
+                    self._limit(source, limit)
+                continue
+            for operand, passes in operands(node):
+                if passes is not Passes.NOTHING:
+                    self._limit(operand, limit if passes is Passes.BOTH else INF)
+
+    def _limit(self, node: Node, code: int) -> None:
+        self.at_most[node] = min(code, self.at_most.get(node, NAN))
+
+
+@dataclasses.dataclass
+class _Region:
+    """The nodes between a fired probe and the probes before it, nearest first."""
+
+    code: int
+    sites: list[Site]
+    earlier: dict[Site, bool]  # fired probes that lead here, and whether they must have
+
+
+def likely_origin(batch: Batch, sink: Site, caveat: str, trust_weights: bool) -> Origin:
+    search = _Search(batch)
+    regions = [search.explore(sink)]
+    also: list[list[Site]] = [[]]  # by region: suspects that remain if the step to it was wrong
+    while (step := search.next_back(regions[-1])) is not None:
+        site, certain = step
+        also.append(also[-1] if certain else [*search.likely(regions[-1]), *also[-1]])
+        regions.append(search.explore(site))
+    if regions[-1].code == INF and search.is_mask(regions[-1]):
+        while len(regions) > 1 and regions[-1].code == INF:
+            regions.pop()
+    region = regions[-1]
+    sites = search.ranked(region, also[len(regions) - 1], trust_weights)
+    path = [sites[0], *(r.sites[0] for r in reversed(regions))]
+    return Origin(sites, "nan" if region.code == NAN else "inf", path=path, caveat=caveat)
+
+
+class _Search:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._facts: dict[Run, _Facts] = {}
+
+    def facts(self, run: Run) -> _Facts:
+        if run not in self._facts:
+            self._facts[run] = _Facts(run)
+        return self._facts[run]
+
+    def seen(self, site: Site) -> int:
+        return self.facts(site.run).seen.get(site.node, FINITE)
+
+    def explore(self, start: Site) -> _Region:
+        region = _Region(self.seen(start), [start], {})
+        passing = {start: Passes.BOTH}
+        for site in region.sites:
+            for source, passes in self._sources(site):
+                passes = min(passes, passing[site])
+                limit = self.facts(source.run).at_most.get(source.node, NAN)
+                if code := self.seen(source):
+                    certain = passes is Passes.BOTH or (passes is Passes.NAN and code == NAN)
+                    if code <= region.code:
+                        region.earlier[source] = certain or region.earlier.get(source, False)
+                elif limit != FINITE and source not in passing and is_floating(source.node):
+                    passing[source] = passes
+                    region.sites.append(source)
+        return region
+
+    def next_back(self, region: _Region) -> tuple[Site, bool] | None:
+        def merit(site: Site) -> tuple[bool, int, bool]:
+            return not self._is_usual(site), self.seen(site), region.earlier[site]
+
+        best = max(region.earlier, key=merit, default=None)
+        if best is None or (self._is_usual(best) and self.likely(region)):
+            return None
+        return best, region.earlier[best]
+
+    def is_mask(self, region: _Region) -> bool:
+        """Whether an Inf written on purpose is the best account of a region."""
+        if any(risk_of(node) is Risk.DOMAIN for _, node in region.sites if node.op != "placeholder"):
+            return False
+        return any(
+            self._is_usual(site)
+            or any(isinstance(arg, float) and math.isinf(arg) for arg in site.node.args)
+            for site in region.sites
+        )
+
+    def likely(self, region: _Region) -> list[Site]:
+        scored = [(self._risk(site, region), site) for site in region.sites]
+        return [site for risk, site in sorted(scored, key=lambda s: -s[0]) if risk >= Risk.MASK]
+
+    def ranked(self, region: _Region, also: list[Site], trust_weights: bool) -> list[Site]:
+        start = region.sites[0]
+        if start.node.op in ("placeholder", "get_attr"):
+            return [start]
+        entered = [site for site in region.sites if self._may_have_entered(site, trust_weights)]
+        likely = [*self.likely(region), *also]
+        stored = [site for site in entered if site.node not in site.run.program.signature.tangents]
+        chosen = places.distinct([*stored[:1], *likely] if likely or stored else entered[:1])
+        unlikely = [site for site in region.sites if self._risk(site, region) is Risk.OVERFLOW]
+        unlikely.sort(key=lambda site: rule_of(site.node).form is not Form.PRODUCT)
+        return places.distinct([*chosen, *unlikely])[: max(_SHORT_LIST, len(chosen))] or [start]
+
+    def _may_have_entered(self, site: Site, trust_weights: bool) -> bool:
+        run, node = site
+        if node in run.program.signature.tangents:
+            return not any(hop.direct for hop in links.consumers(self.batch, run, node))
+        index = run.program.signature.arguments.get(node)
+        value = run.state[index] if index is not None and index < len(run.state) else None
+        if type(value) is torch.nn.Parameter and value.untyped_storage().nbytes():
+            return trust_weights and codes_of(value) is not None
+        return False
+
+    def _risk(self, site: Site, region: _Region) -> Risk:
+        node = site.node
+        if not node.op.startswith("call_") or places.is_part(node) or links.in_forward(*site):
+            return Risk.NONE
+        risk, original = risk_of(node), node.meta.get("original_aten")
+        if is_fill(node):
+            return Risk.DOMAIN
+        if original is not None and rule_for(original).risk is Risk.MASK:
+            risk = Risk.MASK
+        if risk is Risk.MASK and region.code != NAN:
+            return Risk.OVERFLOW
+        in_float16 = dtype_of(node) is torch.float16 and rule_of(node).form is Form.PRODUCT
+        if in_float16 and node not in self.facts(site.run).clean_columns:
+            return Risk.MASK
+        return risk
+
+    def _is_usual(self, site: Site) -> bool:
+        return site.node in self.facts(site.run).usual
+
+    def _sources(self, site: Site) -> Iterator[tuple[Site, Passes]]:
+        run, node = site
+        signature = run.program.signature
+        hops = []
+        if (forward := links.in_forward(run, node)) is not None:
+            yield forward, Passes.BOTH
+        elif node in signature.tangents:
+            hops = links.consumers(self.batch, run, node)
+            for hop in links.results_behind(self.batch, run, node):
+                yield hop.site, Passes.NOTHING
+        elif node in signature.arguments:
+            hops = links.producers(run, signature.arguments[node])
+        else:
+            for operand, passes in operands(node):
+                yield Site(run, operand), Passes.BOTH if places.is_part(node) else passes
+        for source, direct in hops:
+            yield source, Passes.BOTH if direct else Passes.NOTHING

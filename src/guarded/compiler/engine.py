@@ -1,0 +1,39 @@
+"""Where the autograd engine is, and what lies upstream of a node."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+backward_id = torch._C._current_graph_task_id  # -1 outside a backward
+current_node = torch._C._current_autograd_node
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def in_function_forward() -> bool:
+    """Whether gradients are off only because an autograd.Function is running its forward, as
+    in the first pass of reentrant checkpointing."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when this backward ends, after those of DDP and FSDP have finished it."""
+    _queue_callback(lambda: _queue_callback(callback))
+
+
+def upstream(node: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:
+    """The autograd nodes that `node` sends gradients to, itself first; none past a `stop`."""
+    seen, queue = {node}, [node]
+    for current in queue:
+        yield current
+        if not stop(current):
+            for following, _ in current.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    queue.append(following)

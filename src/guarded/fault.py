@@ -1,0 +1,99 @@
+"""A fault, the error that carries it, and its message."""
+
+import dataclasses
+import linecache
+import os
+from typing import Any, Literal
+
+Phase = Literal["input", "parameter", "forward", "backward", "outside"]
+Kind = Literal["nan", "inf"]
+
+_MOST_SUSPECTS_SHOWN = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """A non-finite value that reached something that matters, and the place where it was born.
+
+    `str(fault)` is the report. `details` holds the rows of it that no other field gives.
+
+    >>> fault = guarded.Fault(phase="input", kind="nan", tensor="x", step=3, exact=True)
+    >>> print(fault)
+    NaN came in with the input `x`, step 3
+    >>> fault.to_dict()["phase"]
+    'input'
+    """
+
+    phase: Phase
+    kind: Kind
+    op: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    tensor: str | None = None
+    step: int = 0
+    microbatch: int = 0
+    rank: int = 0
+    exact: bool = False
+    suspects: tuple[tuple[str, int], ...] = ()
+    module_type: str | None = None
+    details: tuple[tuple[str, str], ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain JSON values."""
+        fields = dataclasses.asdict(self)
+        fields["suspects"] = [list(place) for place in self.suspects]
+        fields["details"] = [list(row) for row in self.details]
+        return fields
+
+    def __str__(self) -> str:
+        rows = []
+        if self.module is not None and (self.module or self.module_type):
+            kind_of_module = f" ({self.module_type})" if self.module_type else ""
+            rows.append(("module", f"{self.module or 'the model itself'}{kind_of_module}"))
+        if self.exact or len(self.suspects) < 2:
+            rows += [("source", _source(self.file, self.line))] if self.file and self.line else []
+        else:
+            rows += [("suspects", _source(*place)) for place in self.suspects[:_MOST_SUSPECTS_SHOWN]]
+            if len(self.suspects) > _MOST_SUSPECTS_SHOWN:
+                rows.append(("suspects", f"and {len(self.suspects) - _MOST_SUSPECTS_SHOWN} more"))
+        lines, previous = [self._headline()], None
+        for label, text in (*rows, *self.details):
+            lines.append(f"  {'' if label == previous else label:<8} {text}")
+            previous = label
+        return "\n".join(lines)
+
+    def _headline(self) -> str:
+        likely = "" if self.exact else "probably "
+        op = f" of `{self.op}`" if self.op else ""
+        what = {
+            "input": f"{likely}came in with the input `{self.tensor}`",
+            "parameter": f"{likely}was stored in `{self.tensor}`",
+            "forward": f"{likely}born in the forward pass{op}",
+            "backward": f"{likely}born in the backward pass{op}",
+            "outside": "came from code that is not guarded" + (f" (`{self.op}`)" if op else ""),
+        }[self.phase]
+        when = f"step {self.step}"
+        when += f", micro-batch {self.microbatch}" if self.microbatch else ""
+        when += f", rank {self.rank}" if self.rank else ""
+        return f"{'NaN' if self.kind == 'nan' else 'Inf'} {what}, {when}"
+
+
+class NonFiniteError(RuntimeError):
+    """Raised for a fault, which is in `.fault`.
+
+    >>> error = guarded.NonFiniteError(guarded.Fault(phase="forward", kind="inf", op="log"))
+    >>> error.fault.op
+    'log'
+    """
+
+    __module__ = "guarded"
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault)
+        self.fault = fault
+
+
+def _source(file: str, line: int) -> str:
+    here = os.getcwd() + os.sep
+    return f"{file.removeprefix(here)}:{line}   {linecache.getline(file, line).strip()}".rstrip()

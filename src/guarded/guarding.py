@@ -1,0 +1,104 @@
+"""Guard one graph from AOTAutograd: probe it, compile it and wrap it for the runtime."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch.fx import GraphModule
+
+from guarded.blame.names import relative_name
+from guarded.compiler import inner
+from guarded.compiler.signature import Argument, Signature, has_backward, read_signature
+from guarded.options import Options
+from guarded.passes.plan import Ends, Probe, plan_probes
+from guarded.passes.probes import insert_fused
+from guarded.passes.values import dtype_of, static_numel
+from guarded.recording.program import Place, Program
+from guarded.runtime.backward import run_backward
+from guarded.runtime.forward import run_forward
+
+_SMALL_TANGENT = 4096
+_dumps = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True)
+class Guard:
+    """The hook for the graphs of one compiled function."""
+
+    options: Options
+    arguments: Sequence[Argument]
+    graph_break: Sequence[Place] = ()
+    resumed_at: Place | None = None
+
+    def __call__(
+        self, gm: GraphModule, compile: inner.Compile, *, backward: bool, recycles_outputs: bool
+    ) -> inner.Boxed:
+        # The compiler changes the graph that it is given, and so do we.
+        clean, probed = inner.copy_of(gm), inner.copy_of(gm)
+        signature = read_signature(clean, backward)
+        trains = not backward and has_backward(clean)
+        probes = plan_probes(clean.graph, self._ends(clean, signature, trains), self.options.level)
+        if probes:
+            verdict, probes = insert_fused(probed.graph, probes)
+            inner.add_output(probed, verdict)
+        if self.options.dump_dir is not None:
+            kind = "backward" if backward else "forward" if trains else "inference"
+            dump(probed, probes, self.options.dump_dir, kind)
+        program = Program(
+            clean,
+            signature,
+            probes,
+            self.options,
+            backward=backward,
+            trains=trains,
+            arguments=self.arguments,
+            graph_break=self.graph_break,
+            resumed_at=self.resumed_at,
+            recycles_outputs=recycles_outputs,
+        )
+        compiled = compile(probed, added=1 if probes else 0)
+        return inner.boxed(
+            functools.partial(run_backward if backward else run_forward, program, compiled)
+        )
+
+    def _ends(self, gm: GraphModule, signature: Signature, trains: bool) -> Ends:
+        # With gradients, only a loss matters. But a scaler hides bad gradients, so in float16 the
+        # results must speak for themselves.
+        every_result = not trains or self.options.loss_scaling or _uses_float16(gm)
+        small_tangents = [
+            node for node in signature.tangents if (static_numel(node) or 1e9) <= _SMALL_TANGENT
+        ]
+        data = [
+            node
+            for node, index in signature.arguments.items()
+            if trains and not self.arguments[index].is_state and not self.arguments[index].has_grad
+        ]
+        return Ends(
+            results=[(i, n) for i, n in signature.results if every_result or static_numel(n) == 1],
+            updates=[
+                (index, node)
+                for index, node in signature.updates
+                if self.arguments[index].is_state and not self._ignores(index)
+            ],
+            gradients=signature.gradients,
+            data=[*data, *small_tangents],
+        )
+
+    def _ignores(self, index: int) -> bool:
+        return self.options.ignores(relative_name(self.arguments[index].source))
+
+
+def _uses_float16(gm: GraphModule) -> bool:
+    return any(dtype_of(node) is torch.float16 for node in gm.graph.nodes)
+
+
+def dump(gm: GraphModule, probes: Sequence[Probe], folder: str, kind: str) -> None:
+    """Write a probed graph as Python, after the meaning of each reading."""
+    path = Path(folder) / f"{os.getpid()}_{next(_dumps)}_{kind}.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    legend = [f"# verdict[{i}]: {probe.node} ({probe.role.value})" for i, probe in enumerate(probes)]
+    path.write_text("\n".join([*legend, gm.print_readable(print_output=False)]), encoding="utf-8")

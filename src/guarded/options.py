@@ -1,0 +1,87 @@
+"""The options of the backend, validated once."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from guarded.fault import Fault
+
+Level = Literal["ends", "standard", "ops"]
+LEVELS = ("ends", "standard", "ops")
+PREFIX = "guarded."
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    level: Level = "standard"
+    on_fault: str | Callable[[Fault], object] = "raise"
+    inner: str = "inductor"
+    replay_bytes: int | None = None
+    loss_scaling: bool | None = None
+    ignore: tuple[str, ...] = ()
+    dump_dir: str | None = None
+    uninitialised: str | None = None
+
+    def __post_init__(self) -> None:
+        require_one_of("level", self.level, LEVELS)
+        require_one_of("inner", self.inner, ("inductor", "aot_eager"))
+        require_one_of("loss_scaling", self.loss_scaling, (None, True, False))
+        require_one_of("uninitialised", self.uninitialised, (None, "nan", "zero"))
+        if not callable(self.on_fault) and self.on_fault not in ("raise", "warn"):
+            raise ValueError(
+                f"on_fault must be 'raise', 'warn' or a callable, not {self.on_fault!r}; "
+                "to skip bad steps, use guarded.protect(optimizer)"
+            )
+        if self.replay_bytes is not None:
+            size = self.replay_bytes
+            if isinstance(size, bool) or not isinstance(size, int | float) or not size >= 0:
+                raise ValueError(f"replay_bytes must be a number of bytes >= 0, not {size!r}")
+        object.__setattr__(self, "ignore", _patterns(self.ignore))
+        if self.dump_dir is not None:
+            object.__setattr__(self, "dump_dir", _folder("dump_dir", self.dump_dir))
+
+    def updated(self, changes: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in dataclasses.fields(self)]
+        for name in changes:
+            if name not in known:
+                raise ValueError(f"unknown guarded option {name!r}; choose from {', '.join(known)}")
+        return dataclasses.replace(self, **changes)
+
+    def ignores(self, name: str | None) -> bool:
+        """Whether a module or tensor name matches `ignore`, or lies under a name that does."""
+        return name is not None and any(
+            fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+            for pattern in self.ignore
+        )
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Separate the `options=` of torch.compile into ours, without the prefix, and Inductor's."""
+    ours = {k.removeprefix(PREFIX): v for k, v in options.items() if k.startswith(PREFIX)}
+    theirs = {k: v for k, v in options.items() if not k.startswith(PREFIX)}
+    for field in dataclasses.fields(Options):
+        if field.name in theirs:
+            raise ValueError(f"in options=, write {PREFIX + field.name!r} for {field.name!r}")
+    return ours, theirs
+
+
+def require_one_of(name: str, value: object, allowed: Iterable[object]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    patterns = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError(f"ignore must hold module name patterns like 'blocks.*', not {value!r}")
+    return patterns
+
+
+def _folder(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError(f"{name} must be the path of a folder, not {value!r}")
+    if os.path.exists(value) and not os.path.isdir(value):
+        raise ValueError(f"{name} must be a folder, but {os.fspath(value)!r} is a file")
+    return os.fspath(value)

@@ -1,0 +1,48 @@
+"""The pass that computes the total gradient norm inside a graph that returns gradients."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
+
+from guarded.passes import readings
+from guarded.passes.graphs import append_output, output_nodes, require_graph_module, traced_ends
+from guarded.passes.plan import Probe, Role
+from guarded.passes.probes import insert_portable
+
+
+def add_grad_norm(gm: GraphModule, outputs: Sequence[int] | None = None) -> PassResult:
+    """Make `gm` return the 2-norm of its gradients after its other outputs, in place.
+
+    `outputs` says which of the flattened outputs are gradients. By default they are those that
+    autograd computed, which leaves out the value and the extras of `torch.func.grad_and_value`.
+
+    >>> from torch.fx.experimental.proxy_tensor import make_fx
+    >>> gm = make_fx(torch.func.grad(lambda w: w.square().sum()))(torch.zeros(2))
+    >>> _ = guarded.passes.add_grad_norm(gm)
+    >>> gm(torch.tensor([1.5, 2.0]))
+    (tensor([3., 4.]), tensor(5., dtype=torch.float64))
+    """
+    require_graph_module(gm, "add_grad_norm")
+    if gm.meta.get("guarded_grad_norm"):
+        return PassResult(gm, False)
+    nodes = output_nodes(gm.graph)
+    if outputs is None:
+        outputs = [index for index, _ in traced_ends(gm.graph).gradients]
+        if not outputs:
+            raise ValueError("no output comes from autograd; name the gradients with outputs=")
+    if not all(-len(nodes) <= index < len(nodes) for index in outputs):
+        raise ValueError(f"outputs={list(outputs)} is out of range: the graph has {len(nodes)}")
+    norms = insert_portable(gm.graph, [Probe(nodes[i].name, Role.GRADIENT) for i in outputs])
+    with gm.graph.inserting_before(gm.graph.output_node()):
+        total = gm.graph.call_function(total_norm, (norms,))
+    append_output(gm, total)
+    gm.meta["guarded_grad_norm"] = True
+    return PassResult(gm, True)
+
+
+def total_norm(norms: Tensor) -> Tensor:
+    total = readings.norm(norms)
+    assert total is not None
+    return total

@@ -1,0 +1,66 @@
+"""The pass that adds probes to a graph and returns their verdict as its last output."""
+
+from collections.abc import Sequence
+
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from guarded.options import Level
+from guarded.passes import readings
+from guarded.passes.graphs import append_output, require_graph_module, traced_ends
+from guarded.passes.plan import Probe, Role, plan_probes
+from guarded.passes.reductions import Request, build_readings
+
+
+def add_probes(gm: GraphModule, level: Level = "standard") -> PassResult:
+    """Make `gm` return a verdict after its other outputs, in place.
+
+    The verdict is a vector with one reading per probe: NaN if the probed value holds a NaN, else
+    Inf if it holds an Inf, else finite. `gm.meta["guarded_probes"]` names the node behind each.
+    The graph only records. To have it raise, use `guarded.instrument`.
+
+    >>> gm = torch.fx.symbolic_trace(lambda x: x.log().tanh())
+    >>> _ = guarded.passes.add_probes(gm)
+    >>> result, verdict = gm(torch.zeros(2))
+    >>> dict(zip(gm.meta["guarded_probes"], verdict.tolist()))
+    {'tanh': 1.0, 'log': inf}
+    """
+    require_graph_module(gm, "add_probes")
+    if "guarded_probes" in gm.meta:
+        return PassResult(gm, False)
+    probes = plan_probes(gm.graph, traced_ends(gm.graph), level)
+    append_output(gm, insert_portable(gm.graph, probes))
+    gm.meta["guarded_probes"] = tuple(probe.node for probe in probes)
+    return PassResult(gm, True)
+
+
+def insert_fused(graph: Graph, probes: Sequence[Probe]) -> tuple[Node, list[Probe]]:
+    """Add probes to a functional ATen graph with fake values.
+
+    Returns the verdict and the probes in the order of its readings.
+    """
+    nodes = {node.name: node for node in graph.nodes}
+    requests = [
+        Request(nodes[p.node], norm=p.role is Role.GRADIENT, column=p.role is Role.COLUMN)
+        for p in probes
+    ]
+    verdict, order = build_readings(graph, requests)
+    return verdict, [probes[index] for index in order]
+
+
+def insert_portable(graph: Graph, probes: Sequence[Probe]) -> Node:
+    """Add probes that assume nothing about types and shapes, and return the verdict."""
+    nodes = {node.name: node for node in graph.nodes}
+    found = []
+    for probe in probes:
+        node = nodes[probe.node]
+        # In-place operators may change a result or a buffer until the graph ends.
+        at_end = probe.role in (Role.RESULT, Role.UPDATE, Role.GRADIENT)
+        following = graph.output_node() if at_end else node.next
+        while following.op == "placeholder":
+            following = following.next
+        with graph.inserting_before(following):
+            read = readings.norm if probe.role is Role.GRADIENT else readings.peak
+            found.append(graph.call_function(read, (node,)))
+    with graph.inserting_before(graph.output_node()):
+        return graph.call_function(readings.pack, (found,))

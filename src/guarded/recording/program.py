@@ -1,0 +1,92 @@
+"""A graph with its probes: everything about it that is known before it runs."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from guarded.compiler.signature import Argument, Signature
+from guarded.options import Options
+from guarded.passes.plan import Probe, Role
+from guarded.passes.values import dtype_of
+
+Place = tuple[str, int]
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    gm: GraphModule  # without the probes
+    signature: Signature
+    probes: Sequence[Probe]  # in the order of the readings
+    options: Options
+    backward: bool = False
+    trains: bool = False  # a forward that has a backward
+    arguments: Sequence[Argument] = ()
+    graph_break: Sequence[Place] = ()  # the stack of the break that ends the graph
+    resumed_at: Place | None = None  # the break that it continues from
+    recycles_outputs: bool = False  # CUDA graphs overwrite them on the next step
+
+    # What the runs so far have shown.
+    usual: frozenset[int] = frozenset()  # probes that fired on healthy steps, as on a mask
+    overflows: tuple[int, int] = (0, 0)  # steps and backward passes in a row left to a scaler
+
+    def __post_init__(self) -> None:
+        nodes = list(self.gm.graph.nodes)
+        self.inputs = [node for node in nodes if node.op == "placeholder"]
+        self.updates_state = any(probe.role is Role.UPDATE for probe in self.probes)
+        self.probed_results = {p.subject for p in self.probes if p.role is Role.RESULT}
+        outputs = pytree.tree_leaves(self.gm.graph.output_node().args)
+        position = {node: index for index, node in reversed(list(enumerate(outputs)))}
+        self.result_positions = {i: position[node] for i, node in self.signature.results}
+        self.gradient_positions = [(i, position[node]) for i, node in self.signature.gradients]
+        self.uses_float16 = any(dtype_of(node) is torch.float16 for node in nodes)
+        self.random_devices = _random_devices(self.gm)
+        self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])
+        self.activations = [i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state]
+        self.varying = [i for i, node in enumerate(self.inputs) if self._varies(node)]
+
+    @functools.cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.gm.graph.nodes}
+
+    def argument_of(self, node: Node) -> Argument | None:
+        index = self.signature.arguments.get(node)
+        return self.arguments[index] if index is not None and index < len(self.arguments) else None
+
+    def _varies(self, node: Node) -> bool:
+        """Whether an input is one that only a replay would keep alive."""
+        if self.backward:
+            return node in self.signature.tangents
+        argument = self.argument_of(node)
+        return argument is None or not argument.is_state
+
+
+def _random_devices(gm: GraphModule) -> list[torch.device]:
+    devices = set()
+    for module in gm.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            targets = (node.target, *node.args[:1])  # a wrapper takes the operator as an argument
+            if any(torch.Tag.nondeterministic_seeded in getattr(t, "tags", ()) for t in targets):
+                devices.update(value.device for value in _tensors([node]))
+    return list(devices)
+
+
+def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    values = [node.meta.get("val") for node in nodes]
+    flat = [part for v in values for part in (v if isinstance(v, list | tuple) else (v,))]
+    return [value for value in flat if isinstance(value, torch.Tensor)]
+
+
+def _bytes(nodes: Iterable[Node]) -> int:
+    """An estimate, at the sizes that the graph was compiled for."""
+    values = _tensors(dict.fromkeys(nodes))
+    return sum(math.prod(map(_hint, value.shape)) * value.element_size() for value in values)
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint or 0)

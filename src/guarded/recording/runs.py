@@ -1,0 +1,150 @@
+"""The record of one run of a graph, and the groups in which runs are judged."""
+
+import collections
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from guarded.passes.plan import Probe, Role
+from guarded.recording.memory import Kept, allowance
+from guarded.recording.program import Program
+from guarded.recording.verdict import Verdict
+
+RECORD = "guarded_run"  # the attribute of an autograd node that holds its forward run
+
+_MOST_RUNS_LINKED = 4096
+
+
+class Step:
+    """An outermost forward and its backward. With a protected optimizer, a micro-batch."""
+
+    __slots__ = ("bytes", "finished", "number", "reported", "runs", "suspicious", "thread")
+
+    def __init__(self, number: int, thread: int) -> None:
+        self.number, self.thread = number, thread
+        self.runs: collections.deque[weakref.ref[Run]] = collections.deque(maxlen=_MOST_RUNS_LINKED)
+        self.bytes = 0
+        self.finished = False  # the next outermost forward starts another step
+        self.suspicious = False  # an unusual probe has fired, so keep all that replay needs
+        self.reported = False
+
+
+class Link(NamedTuple):
+    """Where an argument came from."""
+
+    tensor: "weakref.ref[Tensor]"  # references to one object are one object, alive or not
+    grad_fn: Any
+    from_caller: bool  # it was an argument of the outermost forward
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    program: Program
+    step: Step
+    kept: Kept | None
+    forward: "Run | None" = None  # of a backward run
+    verdict: Verdict | None = None  # a graph with nothing to probe has none
+
+    # Of a forward run.
+    state: Sequence[Any] = ()  # by argument: parameters, buffers and other leaves, else None
+    links: dict[int, Link] = dataclasses.field(default_factory=dict)
+    outputs: Sequence["weakref.ref[Tensor] | None"] = ()
+    losses: Sequence[int] = ()  # results for which NaN and Inf are faults
+    finals: Sequence[int] = ()  # results for which NaN is a fault
+    module: "weakref.ref[torch.nn.Module] | None" = None  # whose forward it ran in
+    root: "weakref.ref[torch.nn.Module] | None" = None
+    context: "weakref.ref[Any] | None" = None  # its autograd node
+    companions: Sequence["Run"] = ()  # runs of its call that no autograd node keeps alive
+    had_backward: bool = False
+    retained: bool = False  # its last backward kept the graph for another
+
+    # Of a backward run: by argument, the leaves behind eager code and their gradients' verdict.
+    escapes: dict[int, tuple[list[Tensor], Verdict]] = dataclasses.field(default_factory=dict)
+    gradients: Sequence[Any] = ()  # what tells whether `.grad` is still this run's output
+    excused: frozenset[int] = frozenset()  # ids of leaves that an optimizer has judged itself
+
+    def arrived(self) -> bool:
+        return (self.verdict is None or self.verdict.arrived()) and all(
+            verdict.arrived() for _, verdict in self.escapes.values()
+        )
+
+    def fired(self) -> list[int]:
+        return self.verdict.fired() if self.verdict else []
+
+    def readings(self) -> Iterator[tuple[Probe, float]]:
+        return zip(self.program.probes, self.verdict.values() if self.verdict else (), strict=True)
+
+    def is_unusual(self) -> bool:
+        return not self.program.usual.issuperset(self.fired())
+
+    def is_known_clean(self) -> bool:
+        return self.arrived() and not self.is_unusual()
+
+    def sinks(self) -> Iterator[tuple[Probe, float]]:
+        """The fired probes that make a fault."""
+        for index in self.fired():
+            assert self.verdict is not None
+            probe, value = self.program.probes[index], self.verdict.values()[index]
+            if self._matters(probe, value):
+                yield probe, value
+
+    def leaves_behind(self, argument: int) -> list[Tensor]:
+        """Of a backward run: the leaves that took a non-finite gradient through an argument."""
+        if argument in self.escapes:
+            leaves, verdict = self.escapes[argument]
+            return [leaves[index] for index in verdict.fired()]
+        leaf = self.forward.state[argument] if self.forward else None
+        return [] if leaf is None else [leaf]
+
+    def await_verdict(self, step_bytes: int) -> None:
+        """Autograd is done with this run: from now on its inputs live for replay alone."""
+        if self.kept is not None and not self.kept.charge(allowance(self.program, step_bytes)):
+            self.kept = None
+
+    def _matters(self, probe: Probe, value: float) -> bool:
+        if probe.role is Role.RESULT:
+            return probe.subject in self.losses or (
+                probe.subject in self.finals and math.isnan(value)
+            )
+        if probe.role is Role.GRADIENT and self.forward is not None:
+            return any(id(leaf) not in self.excused for leaf in self.leaves_behind(probe.subject))
+        return probe.role in (Role.GRADIENT, Role.UPDATE)
+
+
+@dataclasses.dataclass(eq=False)
+class Batch:
+    """Runs that ended together: those of one compiled call, or of one whole backward."""
+
+    runs: list[Run]
+    backward: bool = False
+    trains: bool = True  # False for a gradient-free call
+    accumulates: bool = False  # it added to gradients that were there
+    late: bool = False  # other work may have run between its end and its verdict
+    owners: list["weakref.ref[Any]"] = dataclasses.field(default_factory=list)
+
+    def arrived(self) -> bool:
+        return all(run.arrived() for run in self.with_forwards())
+
+    def with_forwards(self) -> list[Run]:
+        return [*(run.forward for run in self.runs if run.forward), *self.runs]
+
+    def steps(self) -> list[Step]:
+        return list({id(run.step): run.step for run in self.runs}.values())
+
+    def first_sink(self) -> tuple[Run, Probe, float] | None:
+        for run in self.runs:
+            if sinks := list(run.sinks()):
+                order = {name: position for position, name in enumerate(run.program.nodes)}
+                probe, value = min(sinks, key=lambda sink: order[sink[0].node])
+                return run, probe, value
+        return None
+
+
+def run_of(node: Any) -> Run | None:
+    """The forward run behind an autograd node, if it is that of a guarded graph."""
+    return getattr(node, RECORD, None)

@@ -1,0 +1,40 @@
+"""Probe a value that no graph has probed, as a run of a graph that only returns it."""
+
+import functools
+import weakref
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from guarded.compiler.signature import Argument, Signature
+from guarded.options import Options
+from guarded.passes import readings
+from guarded.passes.plan import Probe, Role
+from guarded.recording.memory import keep
+from guarded.recording.program import Program
+from guarded.recording.runs import Link, Run, Step
+from guarded.recording.verdict import Verdict
+
+
+def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
+    program = _identity(name)(options)
+    run = Run(program, step, keep(program, [value], step.bytes), state=[None])
+    run.links[0] = Link(weakref.ref(value), value.grad_fn, from_caller=False)
+    run.verdict = Verdict(readings.pack([readings.peak(value)]))
+    run.await_verdict(step.bytes)
+    step.runs.append(weakref.ref(run))
+    return run
+
+
+@functools.cache
+def _identity(name: str) -> "functools.partial[Program]":
+    graph = Graph()
+    node = graph.placeholder(name)
+    graph.output((node,))
+    return functools.partial(
+        Program,
+        GraphModule({}, graph),
+        Signature(arguments={node: 0}, results=[(0, node)]),
+        [Probe(node.name, Role.RESULT, 0)],
+        arguments=[Argument(f"L['{name}']")],
+    )

@@ -1,0 +1,138 @@
+"""The gradient norms that the last backward computed on the way, and when they can be trusted."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from guarded.blame import names
+from guarded.blame.faults import is_distributed
+from guarded.passes import readings
+from guarded.passes.plan import Role
+from guarded.recording.runs import Batch, Run
+
+_ADDED_TO = -1  # `.grad` was there before the backward
+_OTHER = -2  # `.grad` is not the graph's output: it was copied, or other code contributed
+
+
+@dataclasses.dataclass
+class Norms:
+    """Holds no parameter alive: runs appear here without their tensors, parameters by id."""
+
+    runs: list[tuple[Run, dict[int, int]]]  # each with the id of the leaf at each argument
+    stamps: dict[int, tuple[bool, int, int]]  # whether `.grad` was the output; its address, version
+    accumulated: set[int]
+
+    def positions(self) -> dict[int, list[tuple[Run, int]]]:
+        """By id of a leaf: the readings that hold a norm of a gradient for it."""
+        found: dict[int, list[tuple[Run, int]]] = {}
+        for run, leaves in self.runs:
+            for position, probe in enumerate(run.program.probes):
+                if probe.role is Role.GRADIENT and probe.subject in leaves:
+                    found.setdefault(leaves[probe.subject], []).append((run, position))
+        return found
+
+
+latest: Norms | None = None
+
+
+def fingerprints(run: Run, outputs: Sequence[Any]) -> list[tuple[int, int, int]]:
+    """For each leaf: its argument, and the address and version of the gradient made for it."""
+    assert run.forward is not None
+    state, found = run.forward.state, []
+    for argument, position in run.program.gradient_positions:
+        leaf, gradient = state[argument], outputs[position]
+        if leaf is not None:
+            if leaf.grad is not None:
+                found.append((argument, _ADDED_TO, 0))
+            elif gradient.is_sparse:
+                found.append((argument, _OTHER, 0))
+            else:
+                found.append((argument, gradient.data_ptr(), gradient._version))
+    return found
+
+
+def remember(batch: Batch) -> bool:
+    """Note a backward that has just ended. Returns whether it added to earlier gradients."""
+    global latest
+    norms = Norms([], {}, set())
+    for run in batch.runs:
+        assert run.forward is not None
+        state, leaves = run.forward.state, {}
+        for argument, address, version in run.gradients:
+            leaf = state[argument]
+            key = leaves[argument] = id(leaf)
+            gradient = leaf.grad
+            if address == _ADDED_TO:
+                norms.accumulated.add(key)
+            elif type(gradient) is Tensor and not gradient.is_sparse:
+                now = gradient.data_ptr(), gradient._version
+                norms.stamps[key] = (now == (address, version), *now)
+        forward = run.forward
+        bare = Run(forward.program, run.step, None, module=forward.module, root=forward.root)
+        norms.runs.append((Run(run.program, run.step, None, bare, run.verdict), leaves))
+    latest = norms
+    return bool(norms.accumulated)
+
+
+def forget() -> None:
+    global latest
+    latest = None
+
+
+def is_untouched(norms: Norms, parameter: Tensor) -> bool:
+    """Whether `.grad` shows no change since the backward ended. Not every change shows."""
+    stamp, gradient = norms.stamps.get(id(parameter)), parameter.grad
+    if stamp is None or type(gradient) is not Tensor or gradient.is_sparse:
+        return False
+    return stamp[1:] == (gradient.data_ptr(), gradient._version)
+
+
+def backward_norms() -> dict[str, Tensor]:
+    """The 2-norm of each parameter's gradient in the last compiled backward, on this rank.
+
+    The norms were computed inside that backward, so this reads no gradient and never waits. They
+    describe that one backward: not what has accumulated in `.grad`, and before any unscaling.
+
+    >>> model = torch.nn.Linear(4, 1)
+    >>> compiled = torch.compile(model, backend=guarded.backend(inner="aot_eager"))
+    >>> compiled(torch.ones(4)).backward()
+    >>> {name: norm.item() for name, norm in sorted(guarded.backward_norms().items())}
+    {'bias': 1.0, 'weight': 2.0}
+    """
+    norms = latest
+    if norms is None:
+        raise RuntimeError("backward_norms: no backward of a guarded graph has run yet")
+    known = {
+        id(parameter): (names.plain(name), parameter)
+        for run, _ in norms.runs
+        for root in reversed(names.roots(run))
+        for name, parameter in root.named_parameters()
+    }
+    result: dict[str, Tensor] = {}
+    for key, found in norms.positions().items():
+        run, position = found[0]
+        assert run.forward is not None
+        assert run.verdict is not None
+        index = run.program.probes[position].subject
+        if key not in known and not run.forward.program.arguments[index].is_state:
+            continue  # an input that requires grad
+        name, parameter = known.get(key) or (names.argument_name(run.forward, index), None)
+        if name in result:
+            raise RuntimeError(
+                f"backward_norms: two parameters are called {name!r}; "
+                "call guarded.register(model) on a module that holds both"
+            )
+        is_output = is_distributed() or norms.stamps.get(key, (True,))[0]
+        if len(found) == 1 and is_output:
+            result[name] = run.verdict.vector[position]
+            continue
+        # The norm of a sum does not follow from the norms of its terms.
+        if parameter is None or is_distributed() or not is_untouched(norms, parameter):
+            raise RuntimeError(
+                f"backward_norms: the gradient of {name!r} is a sum from several graphs, or from "
+                "eager code too, and `.grad` no longer holds just that; use guarded.grad_norm"
+            )
+        result[name] = readings.pack([readings.norm(parameter.grad)])[0]
+    return result
