@@ -68,6 +68,7 @@ def backend(
     loss_scaling: bool | None = None,
     ignore: str | Sequence[str] = (),
     dump_dir: str | os.PathLike[str] | None = None,
+    fault_dir: str | os.PathLike[str] | None = None,
     uninitialised: str | None = None,
     **unknown: Any,
 ) -> Backend:
@@ -83,6 +84,7 @@ def backend(
             if the backward computes in float16.
         ignore: patterns of module names. Faults born in or under these are not reported.
         dump_dir: a folder to write each probed graph to.
+        fault_dir: a folder to save faults in, for `guarded replay`.
         uninitialised: "nan" or "zero", to fill what `torch.empty` returns.
 
     >>> log = torch.compile(torch.log, backend=guarded.backend(inner="aot_eager"))

@@ -54,7 +54,9 @@ class Fault:
         if self.exact or len(self.suspects) < 2:
             rows += [("source", _source(self.file, self.line))] if self.file and self.line else []
         else:
-            rows += [("suspects", _source(*place)) for place in self.suspects[:_MOST_SUSPECTS_SHOWN]]
+            rows += [
+                ("suspects", _source(*place)) for place in self.suspects[:_MOST_SUSPECTS_SHOWN]
+            ]
             if len(self.suspects) > _MOST_SUSPECTS_SHOWN:
                 rows.append(("suspects", f"and {len(self.suspects) - _MOST_SUSPECTS_SHOWN} more"))
         lines, previous = [self._headline()], None

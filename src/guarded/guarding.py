@@ -100,5 +100,7 @@ def dump(gm: GraphModule, probes: Sequence[Probe], folder: str, kind: str) -> No
     """Write a probed graph as Python, after the meaning of each reading."""
     path = Path(folder) / f"{os.getpid()}_{next(_dumps)}_{kind}.py"
     path.parent.mkdir(parents=True, exist_ok=True)
-    legend = [f"# verdict[{i}]: {probe.node} ({probe.role.value})" for i, probe in enumerate(probes)]
+    legend = [
+        f"# verdict[{i}]: {probe.node} ({probe.role.value})" for i, probe in enumerate(probes)
+    ]
     path.write_text("\n".join([*legend, gm.print_readable(print_output=False)]), encoding="utf-8")

@@ -22,6 +22,7 @@ class Options:
     loss_scaling: bool | None = None
     ignore: tuple[str, ...] = ()
     dump_dir: str | None = None
+    fault_dir: str | None = None
     uninitialised: str | None = None
 
     def __post_init__(self) -> None:
@@ -39,8 +40,9 @@ class Options:
             if isinstance(size, bool) or not isinstance(size, int | float) or not size >= 0:
                 raise ValueError(f"replay_bytes must be a number of bytes >= 0, not {size!r}")
         object.__setattr__(self, "ignore", _patterns(self.ignore))
-        if self.dump_dir is not None:
-            object.__setattr__(self, "dump_dir", _folder("dump_dir", self.dump_dir))
+        for name in ("dump_dir", "fault_dir"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _folder(name, getattr(self, name)))
 
     def updated(self, changes: Mapping[str, Any]) -> "Options":
         known = [field.name for field in dataclasses.fields(self)]

@@ -20,7 +20,7 @@ _FORWARD = {
     "log1p": "log1p is -inf at -1 and NaN below it; clamp its input",
     "exp exp2 expm1 cosh sinh": _EXP,
     "div reciprocal": _DIVISION,
-    "sqrt": "sqrt of a negative number is NaN; clamp its input, as masking the result is not enough",
+    "sqrt": "sqrt of a negative number is NaN; clamp its input: masking the result is not enough",
     "rsqrt": "rsqrt is infinite at 0 and NaN below it; add an epsilon inside the root",
     "pow": "a negative base has no fractional power, and 0 no negative one; or the power overflows",
     "acos asin atanh": _ARC,

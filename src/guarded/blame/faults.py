@@ -178,15 +178,23 @@ def _entry(origin: Origin) -> Described:
     """The value was non-finite when it entered a graph."""
     run, node = site = origin.sites[0]
     program = run.program
-    module, module_type = names.module_name(run, node) if run.module or run.forward else (None, None)
+    module, module_type = (
+        names.module_name(run, node) if run.module or run.forward else (None, None)
+    )
     fields: dict[str, Any] = {"module": module, "module_type": module_type}
     if node in program.signature.tangents:
         assert run.forward is not None
         stopped = places.innermost(run.forward.program.graph_break)
-        result = [n for i, n in run.forward.program.signature.results if i == program.signature.tangents[node]]
+        result = [
+            n
+            for i, n in run.forward.program.signature.results
+            if i == program.signature.tangents[node]
+        ]
         made = places.place_of(Site(run.forward, result[0])) if result else None
         fields.update(phase="outside", place=stopped or made)
-        after = "after this graph break" if stopped else "that uses this line's result, as a loss does"
+        after = (
+            "after this graph break" if stopped else "that uses this line's result, as a loss does"
+        )
         fields["why"] = f"the gradient was born in the backward of eager code {after}"
         return fields, []
     fields["tensor"] = names.tensor_name(run, node)
@@ -194,7 +202,9 @@ def _entry(origin: Origin) -> Described:
     fields["place"] = places.place_of(reader)
     argument = program.argument_of(node)
     link = run.links.get(program.signature.arguments.get(node, -1))
-    if node.op == "get_attr" or (argument and (argument.is_state or "L['self']" in argument.source)):
+    if node.op == "get_attr" or (
+        argument and (argument.is_state or "L['self']" in argument.source)
+    ):
         owner = fields["tensor"].rpartition(".")[0]
         return {**fields, "phase": "parameter", "module": owner, "module_type": None}, []
     is_local = argument is not None and len(names.path_of(argument.source)) == 1
@@ -208,7 +218,9 @@ def _entry(origin: Origin) -> Described:
     if link.grad_fn is not None:
         fields["op"] = link.grad_fn.name()
     where = "ran eagerly at this graph break" if stopped else "ran eagerly before it was used here"
-    fields["why"] = f"the code that made it {where}; guarded.detect_anomaly() looks inside such code"
+    fields["why"] = (
+        f"the code that made it {where}; guarded.detect_anomaly() looks inside such code"
+    )
     return fields, []
 
 

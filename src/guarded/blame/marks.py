@@ -36,7 +36,9 @@ class Mark:
     codes: Tensor  # FINITE, INF or NAN for each element
     site: Any  # opaque here
     op: Any = None  # None for a value that entered from elsewhere
-    leaves: Sequence[Any] = ()  # its flattened arguments, with a Mark or Blank for each float tensor
+    leaves: Sequence[
+        Any
+    ] = ()  # its flattened arguments, with a Mark or Blank for each float tensor
     spec: Any = None
     part: int | None = None  # which of the operator's results
     writers: Sequence["Mark"] = ()  # in-place writes that reached an operand through a view
@@ -211,7 +213,11 @@ def _copied_from(mark: Mark, where: Tensor) -> list[Lead]:
     """Number the operands' elements, run the operator on the numbers, and see which arrive."""
     if name_of(mark.op).startswith("as_strided"):  # depends on a layout that is not kept
         return [Lead(operand) for operand in mark.operands()]
-    if rule_for(mark.op).form is Form.VIEW and name_of(mark.op) not in ("permute", "t", "transpose"):
+    if rule_for(mark.op).form is Form.VIEW and name_of(mark.op) not in (
+        "permute",
+        "t",
+        "transpose",
+    ):
         operand = mark.operands()[0]
         return [Lead(operand, where.reshape(operand.codes.shape))]
     starts, count, leaves = [], 1, []

@@ -122,7 +122,9 @@ class _Search:
 
     def is_mask(self, region: _Region) -> bool:
         """Whether an Inf written on purpose is the best account of a region."""
-        if any(risk_of(node) is Risk.DOMAIN for _, node in region.sites if node.op != "placeholder"):
+        if any(
+            risk_of(node) is Risk.DOMAIN for _, node in region.sites if node.op != "placeholder"
+        ):
             return False
         return any(
             self._is_usual(site)

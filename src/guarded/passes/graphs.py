@@ -50,8 +50,13 @@ def written_by(node: Node) -> list[Node]:
         name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
         in_place = node.op.startswith("call_") and name.endswith("_") and not name.endswith("__")
         return node.all_input_nodes[:1] if in_place else []
-    given = {**dict(zip((a.name for a in schema.arguments), node.args, strict=False)), **node.kwargs}
-    written = [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    given = {
+        **dict(zip((a.name for a in schema.arguments), node.args, strict=False)),
+        **node.kwargs,
+    }
+    written = [
+        given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
+    ]
     return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Node)]
 
 
@@ -61,7 +66,9 @@ def traced_ends(graph: Graph) -> Ends:
     written = {target for node in graph.nodes for target in written_by(node)}
     return Ends(
         results=[(index, node) for index, node in outputs if node not in backward],
-        updates=[(i, n) for i, n in enumerate(sources(graph)) if n.op == "get_attr" and n in written],
+        updates=[
+            (i, n) for i, n in enumerate(sources(graph)) if n.op == "get_attr" and n in written
+        ],
         gradients=[(index, node) for index, node in outputs if node in backward],
         data=tuple(graph.find_nodes(op="placeholder")),
     )

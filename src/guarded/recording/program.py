@@ -47,7 +47,9 @@ class Program:
         self.uses_float16 = any(dtype_of(node) is torch.float16 for node in nodes)
         self.random_devices = _random_devices(self.gm)
         self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])
-        self.activations = [i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state]
+        self.activations = [
+            i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state
+        ]
         self.varying = [i for i, node in enumerate(self.inputs) if self._varies(node)]
 
     @functools.cached_property

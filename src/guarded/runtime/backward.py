@@ -109,4 +109,7 @@ def _follow_escapes(run: Run) -> None:
         leaves: list[Tensor] = [node.variable for node in nodes if hasattr(node, "variable")]
         leaves = [leaf for leaf in leaves if leaf.grad is not None]
         if leaves:
-            run.escapes[index] = leaves, Verdict(readings.pack([readings.peak(leaf.grad) for leaf in leaves]))
+            run.escapes[index] = (
+                leaves,
+                Verdict(readings.pack([readings.peak(leaf.grad) for leaf in leaves])),
+            )

@@ -149,7 +149,9 @@ def _end_call(result: Any, failed: bool) -> None:
     results = _surviving(call.runs) if result is frames.UNKNOWN else list(tensors_in(result))
     trains = any(value.requires_grad for value in results)
     for value in results:
-        if can_be_non_finite(value) and (not trains or (value.requires_grad and value.numel() == 1)):
+        if can_be_non_finite(value) and (
+            not trains or (value.requires_grad and value.numel() == 1)
+        ):
             _declare_final(call, value, trains)
     if not trains and not any(run.program.trains and not run.had_backward for run in call.runs):
         _submit(call, trains=any(run.had_backward for run in call.runs))

@@ -70,7 +70,9 @@ def judge(batch: Batch) -> tuple[Fault, Options] | None:
         if born_in_backward and loss_scaling.may_be_cured(batch):
             return None
     fault = fault or blame(batch, *sink)
-    if options.ignores(fault.module) or (fault.phase == "parameter" and options.ignores(fault.tensor)):
+    if options.ignores(fault.module) or (
+        fault.phase == "parameter" and options.ignores(fault.tensor)
+    ):
         return None
     for step in steps:
         step.reported = step.finished = True

@@ -1,0 +1,26 @@
+"""What many test files share."""
+
+import linecache
+
+import pytest
+import torch
+
+import guarded
+
+INNERS = ("aot_eager", "inductor")
+
+
+def compiled(target, inner="aot_eager", **options):
+    return torch.compile(target, backend=guarded.backend(inner=inner, **options))
+
+
+def fault_of(action):
+    """The fault that `action` raises, at once or at the check after it."""
+    with pytest.raises(guarded.NonFiniteError) as caught:  # noqa: PT012
+        action()
+        guarded.check()
+    return caught.value.fault
+
+
+def source_of(fault):
+    return linecache.getline(fault.file, fault.line).strip()
