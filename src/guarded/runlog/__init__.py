@@ -1,0 +1,1 @@
+"""The log of a training run, and the page that shows it."""

@@ -1,0 +1,70 @@
+"""The lines of a run log. docs/files.md describes them."""
+
+import json
+import linecache
+import math
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from guarded.fault import Fault
+
+FORMAT = "guarded.runlog"
+VERSION = 1
+
+_LINES_AROUND = 3
+_MOST_SOURCES = 5
+
+
+def path_of_rank(path: str, rank: int) -> str:
+    stem, extension = os.path.splitext(path)
+    return f"{stem}.rank{rank}{extension}" if rank else path
+
+
+def start(rank: int) -> str:
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return _line(type="start", format=FORMAT, version=VERSION, rank=rank, time=now)
+
+
+def modules(names: Sequence[str]) -> str:
+    return _line(type="modules", names=list(names))
+
+
+def step(
+    number: int, loss: float | None, norm: float, clip: float, skipped: bool, norms: Sequence[float]
+) -> str:
+    by_module = ",".join([_number(value, ".4g") for value in norms])
+    return (
+        f'{{"type":"step","step":{number},"loss":{_number(loss)},"norm":{_number(norm)},'
+        f'"clip":{_number(clip)},"skipped":{"true" if skipped else "false"},'
+        f'"norms":[{by_module}]}}\n'
+    )
+
+
+def fault(fault: Fault) -> str:
+    """The source is copied, since the log may be read where the code is not."""
+    places = [(fault.file, fault.line)] if fault.file and fault.line else []
+    sources = []
+    for file, line in list(dict.fromkeys([*places, *fault.suspects]))[:_MOST_SOURCES]:
+        first = max(1, line - _LINES_AROUND)
+        text = [row.rstrip() for row in linecache.getlines(file)[first - 1 : line + _LINES_AROUND]]
+        sources.append({"file": file, "line": line, "first": first, "text": text})
+    return _line(type="fault", fault=fault.to_dict(), report=str(fault), sources=sources)
+
+
+def lost(count: int) -> str:
+    return _line(type="lost", count=count)
+
+
+def _line(**fields: Any) -> str:
+    return json.dumps(fields, separators=(",", ":"), allow_nan=False) + "\n"
+
+
+def _number(value: float | None, digits: str = ".9g") -> str:
+    """JSON has no NaN or Inf, so they are strings, which `float` reads back."""
+    if value is None:
+        return "null"
+    if math.isfinite(value):
+        return format(value, digits)
+    return '"NaN"' if math.isnan(value) else '"Infinity"' if value > 0 else '"-Infinity"'
