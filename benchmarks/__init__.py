@@ -1,0 +1,1 @@
+"""What the guard costs, beside the alternatives. Run `python -m benchmarks --help`."""

@@ -1,0 +1,58 @@
+"""Forward and backward in each variant: time, memory, host reads and kernels."""
+
+import functools
+
+from torch._inductor import metrics
+
+from benchmarks import counting, timing, workloads
+from benchmarks.job import Job, Line
+from benchmarks.variants import LEVELS, VARIANTS, applies, verify
+
+_PEERS_RUN_EVERY = 4  # they differ by tens of per cent, which few pairs resolve
+
+
+def run(job: Job, line: Line) -> None:
+    workload = workloads.load(job)
+    contenders, generated = [], {}
+    for name, variant in VARIANTS.items():
+        if name not in job.variants or not applies(name, workload, job):
+            continue
+        with line.attempt(name):
+            contender = timing.Contender(
+                name,
+                variant.build(workload, job),
+                around=functools.partial(variant.around, workload.model),
+                every=1 if name in ("plain", "again", *LEVELS) else _PEERS_RUN_EVERY,
+            )
+            if variant.code == name:
+                line.require_time_to_compile()
+                before = metrics.generated_kernel_count
+                timing.warm_up(contender, job.device)
+                generated[name] = metrics.generated_kernel_count - before
+            contenders.append(contender)
+        workload.model.zero_grad()
+        timing.release_memory(job.device)
+        if "plain" not in generated:
+            return
+
+    times = timing.race(contenders, line.await_turn(), line)
+    contenders = [contender for contender in contenders if contender.name in times]
+    for name, measures in times.items():
+        line.report(name, **measures)
+
+    peaks = {}
+    for contender in contenders:
+        name, step = contender.name, contender.step
+        with line.attempt(name), contender.around():
+            if job.mode is None:  # a CUDA graph allocates from a pool that all variants share
+                peaks[name] = counting.peak_bytes(step, workload, job.device)
+                line.report(name, peak_mb=peaks[name] / 1e6, peak=peaks[name] / peaks["plain"])
+            if job.device == "cpu" and name in LEVELS:
+                late = counting.peak_bytes(step, workload, job.device, late=True)
+                line.report(name, peak_late=late / peaks["plain"])
+            own = generated.get(VARIANTS[name].code, 0)
+            line.report(name, **counting.reads_and_kernels(step, job.device, own))
+    for contender in contenders:
+        with line.attempt(contender.name):
+            verify(contender.name, contender.step, workload)
+            line.report(contender.name, verified=True)
