@@ -1,5 +1,6 @@
 """A fault, the error that carries it, and its message."""
 
+import contextlib
 import dataclasses
 import linecache
 import os
@@ -38,10 +39,15 @@ class Fault:
     suspects: tuple[tuple[str, int], ...] = ()
     module_type: str | None = None
     details: tuple[tuple[str, str], ...] = ()
+    # (file, line, text) as they were, for a fault that is read away from its source files.
+    source_lines: tuple[tuple[str, int, str], ...] = dataclasses.field(
+        default=(), compare=False, repr=False
+    )
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain JSON values."""
         fields = dataclasses.asdict(self)
+        del fields["source_lines"]
         fields["suspects"] = [list(place) for place in self.suspects]
         fields["details"] = [list(row) for row in self.details]
         return fields
@@ -51,19 +57,25 @@ class Fault:
         if self.module is not None and (self.module or self.module_type):
             kind_of_module = f" ({self.module_type})" if self.module_type else ""
             rows.append(("module", f"{self.module or 'the model itself'}{kind_of_module}"))
-        if self.exact or len(self.suspects) < 2:
-            rows += [("source", _source(self.file, self.line))] if self.file and self.line else []
-        else:
-            rows += [
-                ("suspects", _source(*place)) for place in self.suspects[:_MOST_SUSPECTS_SHOWN]
-            ]
-            if len(self.suspects) > _MOST_SUSPECTS_SHOWN:
-                rows.append(("suspects", f"and {len(self.suspects) - _MOST_SUSPECTS_SHOWN} more"))
+        if not self.exact and len(self.suspects) > 1:
+            shown = self.suspects[:_MOST_SUSPECTS_SHOWN]
+            rows += [("suspects", self._source(*place)) for place in shown]
+            if len(self.suspects) > len(shown):
+                rows.append(("suspects", f"and {len(self.suspects) - len(shown)} more"))
+        elif self.file and self.line:
+            rows.append(("source", self._source(self.file, self.line)))
         lines, previous = [self._headline()], None
         for label, text in (*rows, *self.details):
             lines.append(f"  {'' if label == previous else label:<8} {text}")
             previous = label
         return "\n".join(lines)
+
+    def _source(self, file: str, line: int) -> str:
+        kept = [text for *place, text in self.source_lines if place == [file, line]]
+        text = kept[0] if kept else linecache.getline(file, line)
+        with contextlib.suppress(OSError):  # the working directory may be gone
+            file = file.removeprefix(os.getcwd() + os.sep)
+        return f"{file}:{line}   {text.strip()}".rstrip()
 
     def _headline(self) -> str:
         likely = "" if self.exact else "probably "
@@ -94,8 +106,3 @@ class NonFiniteError(RuntimeError):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault)
         self.fault = fault
-
-
-def _source(file: str, line: int) -> str:
-    here = os.getcwd() + os.sep
-    return f"{file.removeprefix(here)}:{line}   {linecache.getline(file, line).strip()}".rstrip()

@@ -305,7 +305,7 @@ def test_no_miss_no_false_alarm_and_no_wrong_blame():
     )
     @hypothesis.given(programs())
     def check(program):
-        hypothesis.assume(repr(program) not in done)
+        hypothesis.assume(program.source not in done)
         try:
             tally.update(judge(program))
         except Exception:
@@ -313,7 +313,7 @@ def test_no_miss_no_false_alarm_and_no_wrong_blame():
                 raise
             failures.append(program)
             print(f"\n{program!r}\n{program.source}{traceback.format_exc(-3)}", flush=True)
-        done.add(repr(program))
+        done.add(program.source)
         if LONG and len(done) % 50 == 0:
             print(f"{len(done)} programs, {len(failures)} failed; steps: {dict(tally)}", flush=True)
 

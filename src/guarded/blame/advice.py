@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from guarded.passes.operators import public_name
 from guarded.passes.readings import real_elements
 
 _MOST_INPUTS_SHOWN = 4
@@ -13,7 +14,9 @@ _LOG = "log is -inf at 0 and NaN below it; clamp its input, or use log_softmax o
 _EXP = "exp overflows above 88.7 (11.1 in float16); clamp its input, or work with logarithms"
 _DIVISION = "a denominator is 0, or tiny beside its numerator; clamp it or add an epsilon"
 _SOFTMAX = "a row holds nothing but -inf, or holds +inf; leave one position of each row unmasked"
-_ARC = "the input is outside [-1, 1]; clamp it to just inside"
+_NOT_DEFINITE = "the matrix is not positive definite; add a multiple of the identity"
+_FLOAT16 = "float16 ends at 65504; scale down earlier, or compute this in bfloat16 or float32"
+_INF_TIMES_0 = "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
 
 _FORWARD = {
     "log log2 log10": _LOG,
@@ -23,10 +26,25 @@ _FORWARD = {
     "sqrt": "sqrt of a negative number is NaN; clamp its input: masking the result is not enough",
     "rsqrt": "rsqrt is infinite at 0 and NaN below it; add an epsilon inside the root",
     "pow": "a negative base has no fractional power, and 0 no negative one; or the power overflows",
-    "acos asin atanh": _ARC,
+    "acos asin": "the input is outside [-1, 1]; clamp it to just inside",
+    "atanh erfinv": "the result is infinite at -1 and 1, and NaN beyond; clamp to just inside",
+    "acosh": "the input is below 1; clamp it to just above",
+    "logit": "logit is infinite at 0 and 1; pass eps, or keep the value from before the sigmoid",
+    "lgamma digamma": "there is a pole at 0 and at each negative integer; keep the input positive",
+    "xlogy": "the logarithm's argument is 0 or negative; kl_div takes probabilities as its target",
+    "fmod remainder floor_divide": _DIVISION,
     "softmax log_softmax logsumexp": _SOFTMAX,
-    "nll_loss_forward nll_loss2d_forward": "every target is ignored, so the mean is 0 / 0, or a "
-    "target's logit is masked; drop such batches, or divide a summed loss by a clamped count",
+    "scaled_dot_product_attention": "the scores overflow, or the mask holds +inf; scale or "
+    "normalise the queries and keys",
+    "layer_norm group_norm batch_norm rms_norm": "the variance overflows, or it is 0 and so is eps",
+    "linalg_vector_norm": "the squares overflow; divide by the largest magnitude first",
+    "linalg_cholesky_ex": _NOT_DEFINITE,
+    "linalg_inv_ex linalg_solve_ex linalg_solve_triangular linalg_slogdet": "the matrix is "
+    "singular; add a multiple of the identity",
+    "prod cumprod": "the product overflows; sum logarithms instead",
+    "ctc_loss": "a target is too long for its input; drop such samples, or pass zero_infinity=True",
+    "nll_loss": "every target is ignored, so the mean is 0 / 0; drop such batches, or divide a "
+    "summed loss by a clamped count",
     "mean": "the mean of no elements is NaN; divide a sum by a clamped count",
     "var std var_mean": "the unbiased variance of one element is NaN; use correction=0",
 }
@@ -41,7 +59,11 @@ _BACKWARD = {
     "branch that `where` drops; make the denominator safe first",
     "atan2 angle": "the derivative is 0 / 0 at the origin; move the input off it",
     "exp": _EXP,
-    "linalg_cholesky_ex": "the matrix is not positive definite; add a multiple of the identity",
+    "acosh": "the slope is infinite at 1; clamp the input to just above",
+    "xlogy": "the derivative is 0 / 0 where both inputs are 0; clamp the second",
+    "logsumexp": "a row holds nothing but -inf, and its derivative is NaN even if the result is "
+    "dropped; mask with a large finite number",
+    "linalg_cholesky_ex": _NOT_DEFINITE,
     "linalg_eigh linalg_svd": "the derivative is infinite where two eigenvalues or singular values "
     "are equal; perturb the matrix",
 }
@@ -58,13 +80,17 @@ def why(phase: str, op: str | None, kind: str, inputs: Sequence[tuple[str, Tenso
         return "the batch held it already; check the data and its preprocessing"
     if phase == "parameter":
         return "it was there before this step; check initialisation, loading and the last update"
-    if (phase, op) in _WHY:
+    op = public_name(op or "")
+    masked = any(real_elements(value).isinf().any() for _, value in inputs)
+    if masked and op not in ("softmax", "log_softmax", "logsumexp"):
+        if kind == "inf":
+            return "it counts a position that is masked; leave such positions out, as targets too"
+        return _INF_TIMES_0
+    if (phase, op) in _WHY and not (op == "mean" and kind == "inf"):
         return _WHY[phase, op]
-    if kind == "inf" and any(value.dtype is torch.float16 for _, value in inputs):
-        return "float16 ends at 65504; scale down earlier, or compute this in bfloat16 or float32"
-    if any(real_elements(value).isinf().any() for _, value in inputs):
-        return "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
-    return None
+    if kind == "inf" and (op == "to" or any(v.dtype is torch.float16 for _, v in inputs)):
+        return _FLOAT16
+    return _INF_TIMES_0 if masked or (op == "mul" and kind == "nan" and inputs) else None
 
 
 def input_rows(inputs: Sequence[tuple[str, Tensor]]) -> list[tuple[str, str]]:

@@ -28,6 +28,7 @@ def exact_origin(batch: Batch, sink: Site) -> Origin:
         mask=birth.mask.site if birth.mask else None,
         inputs=search.inputs_at(birth.mark.site),
         caveat=None if birth.certain else "the value passed through code that is not guarded",
+        replays=search.replays,
     )
 
 
@@ -84,14 +85,14 @@ class _Search:
 
     def inputs_at(self, site: Site) -> list[tuple[str, torch.Tensor]]:
         if site.node.op in ("placeholder", "get_attr"):
-            run, wanted = site.run, [site.node]
+            run, pieces, wanted = site.run, [site.node], [site.node]
         else:
             run, pieces = places.forward_operator(site)
             wanted = places.inputs_of(pieces)
         values = self.replay_of(run).values_of(wanted)
         named: list[tuple[Node, torch.Tensor]] = list(zip(wanted, values, strict=True))
         return [
-            (places.value_name(Site(run, node)), value)
+            (places.value_name(Site(run, node), pieces[0]), value)
             for node, value in named
             if isinstance(value, torch.Tensor)
         ]

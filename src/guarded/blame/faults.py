@@ -30,9 +30,7 @@ _MOST_STOPS_SHOWN = 6
 def blame(batch: Batch, run: Run, probe: Probe, reading: float) -> Fault:
     """Never fails: if blame does, the fault is reported without it."""
     try:
-        with _plain_eager():
-            origin = _find(batch, Site(run, run.program.nodes[probe.node]))
-            fault = _describe(origin, _reached(batch, run, probe))
+        fault = run.own_fault() or describe(find_origin(batch, run, probe), batch, run, probe)
     except Exception as error:
         log.exception("guarded found a fault but failed to find its origin")
         fault = Fault(
@@ -41,7 +39,13 @@ def blame(batch: Batch, run: Run, probe: Probe, reading: float) -> Fault:
             details=(("note", f"finding the origin failed: {error!r}"),),
         )
     rank = torch.distributed.get_rank() if is_distributed() else 0
-    return dataclasses.replace(fault, step=run.step.number, rank=rank)
+    fault = dataclasses.replace(fault, step=run.step.number, rank=rank)
+    for witness in run.step.witnesses:
+        try:
+            fault = witness(fault)
+        except Exception:
+            log.exception("guarded failed to add what a watched module saw to a fault")
+    return fault
 
 
 def is_distributed() -> bool:
@@ -49,13 +53,16 @@ def is_distributed() -> bool:
 
 
 @contextlib.contextmanager
-def _plain_eager() -> Iterator[None]:
+def plain_eager() -> Iterator[None]:
     """The graphs hold their own casts, whatever autocast the safe point happens to be under."""
     with torch.no_grad(), torch._C._DisableAutocast():
         yield
 
 
-def _find(batch: Batch, sink: Site) -> Origin:
+@plain_eager()
+def find_origin(batch: Batch, run: Run, probe: Probe) -> Origin:
+    """By replay if that is possible, else from the probes alone."""
+    sink = Site(run, run.program.nodes[probe.node])
     overwritten = _weights_are_overwritten(batch)
     try:
         if overwritten:
@@ -116,7 +123,8 @@ def _reached(batch: Batch, run: Run, probe: Probe) -> str:
     return f"the gradients of {len(bad)} parameters, first {name}"
 
 
-def _describe(origin: Origin, reached: str) -> Fault:
+@plain_eager()
+def describe(origin: Origin, batch: Batch, run: Run, probe: Probe) -> Fault:
     site = origin.sites[0]
     entered = site.node.op in ("placeholder", "get_attr")
     fields, notes = _entry(origin) if entered else _operator(origin)
@@ -130,7 +138,7 @@ def _describe(origin: Origin, reached: str) -> Fault:
         *advice.input_rows(origin.inputs),
         *notes,
         *_path_row(origin),
-        ("reached", reached),
+        ("reached", _reached(batch, run, probe)),
         *([("why", why)] if why else []),
         *([("note", f"not exact: {origin.caveat}")] if origin.caveat else []),
     ]

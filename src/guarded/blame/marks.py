@@ -82,14 +82,15 @@ def codes_of(value: Any) -> Tensor | None:
 
 
 def entering(value: Tensor, codes: Tensor, site: Any, learned: bool = False) -> Mark:
-    real = real_elements(value)
+    only_negative = not real_elements(value).isposinf().any()
     return Mark(
-        codes,
-        site,
-        mask_like=bool((real.isinf() | (real == 0)).all()),
-        only_negative=not real.isposinf().any(),
-        learned=learned,
+        codes, site, mask_like=is_mask_like(value), only_negative=only_negative, learned=learned
     )
+
+
+def is_mask_like(value: Tensor) -> bool:
+    real = real_elements(value)
+    return bool((real.isinf() | (real == 0)).all())
 
 
 def leaf_for(value: Any, mark: Mark | None) -> Any:
@@ -147,22 +148,26 @@ def _first_misuse(path: list[Lead]) -> int | None:
     if _worst(path[0]) == NAN or origin.learned:
         return None
     turned = next((i for i, lead in enumerate(path) if _worst(lead) == NAN), None)
+    into_softmax = turned is not None and path[turned].mark.masks
     if origin.op is None:
-        into_softmax = turned is not None and path[turned].mark.masks
         on_purpose = origin.only_negative and (origin.mask_like or into_softmax)
-    else:
+    else:  # a constant, or the logarithm of a 0/1 mask
         on_purpose = any(isinstance(leaf, float) and math.isinf(leaf) for leaf in origin.leaves)
+        on_purpose = on_purpose or (origin.mask_like and into_softmax)
     if not on_purpose:
         return None
     if turned is not None:
         return turned
     # It reached the fault as an Inf: blame the first operator that gathered it into something.
-    forms = [rule_for(lead.mark.op).form if lead.mark.op else Form.VIEW for lead in path]
-    gathering = (i for i, f in enumerate(forms) if i and f not in _CARRIERS)
-    return next(gathering, None)
+    return next((i for i, lead in enumerate(path) if i and not _carries(lead.mark.op)), None)
 
 
-_CARRIERS = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.CONSTANT)
+def _carries(op: Any) -> bool:
+    """Whether an operator leaves a masked element masked, and the others as they are."""
+    forms = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.CONSTANT)
+    return (
+        op is None or rule_for(op).form in forms or name_of(op) in ("log_softmax", "sort", "topk")
+    )
 
 
 def _relevant(lead: Lead) -> Tensor:
@@ -187,7 +192,7 @@ def _causes(lead: Lead) -> list[Lead]:
     elif form is Form.ELEMENTWISE or torch.Tag.pointwise in getattr(mark.op, "tags", ()):
         found = [Lead(operand, _broadcast_back(where, operand.codes)) for operand in operands]
     else:
-        found = [Lead(operand) for operand in operands]
+        found = [Lead(operand, _read_for(mark, where, operand)) for operand in operands]
     found += [Lead(writer) for writer in mark.writers]
     if worst == INF:  # no NaN turns into an Inf
         found = [Lead(f.mark, _relevant(f) == INF) for f in found]
@@ -207,6 +212,38 @@ def _broadcast_back(where: Tensor, operand: Tensor) -> Tensor | None:
     if any(a not in (1, b) for a, b in zip(operand.shape[::-1], where.shape[::-1], strict=False)):
         return None
     return where if operand.shape == where.shape else where.sum_to_size(operand.shape) > 0
+
+
+def _read_for(mark: Mark, where: Tensor, operand: Mark) -> Tensor | None:
+    """The rows of an operand that some elements of the result were computed from, if known."""
+    schema, name = getattr(mark.op, "_schema", None), name_of(mark.op)
+    if schema is None or not where.dim():
+        return None
+    args, kwargs = pytree.tree_unflatten(list(mark.leaves), mark.spec)
+    given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+    form = rule_for(mark.op).form
+    if form is Form.PRODUCT:
+        left, right = args[-2] is operand, args[-1] is operand
+        if left and right:
+            return None
+        rows = where.any(-1, True) if left else where.any(-2, True) if right else where
+    elif name == "native_layer_norm" and not mark.part and args[0] is operand:
+        rows = where.any(tuple(range(-len(args[1]), 0)), True)
+    elif (form is Form.REDUCTION or name in _ALONG_A_DIM) and given.get("dim") not in (None, []):
+        rank = operand.codes.dim()
+        dims = sorted(dim % rank for dim in pytree.tree_leaves(given["dim"]))
+        for dim in dims if where.dim() < rank else ():
+            where = where.unsqueeze(dim)
+        rows = where.any(dims, True)
+    else:
+        return None
+    return _broadcast_back(torch.broadcast_tensors(rows, operand.codes)[0], operand.codes)
+
+
+_ALONG_A_DIM = {
+    *("softmax", "log_softmax", "safe_softmax", "logsumexp", "cumsum", "cumprod", "sort", "topk"),
+    *("softmax_backward_data", "log_softmax_backward_data"),
+}
 
 
 def _copied_from(mark: Mark, where: Tensor) -> list[Lead]:

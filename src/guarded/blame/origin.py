@@ -1,11 +1,13 @@
 """What either tier of blame finds."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from guarded.blame.links import Site
+from guarded.blame.replay import Replay
 from guarded.fault import Kind
+from guarded.recording.runs import Run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,3 +19,4 @@ class Origin:
     mask: Site | None = None  # where the deliberate Inf was written that the culprit misused
     inputs: Sequence[tuple[str, Any]] = ()  # of the user's operator, by name
     caveat: str | None = None  # why it is not exact
+    replays: Mapping[Run, Replay] = dataclasses.field(default_factory=dict)

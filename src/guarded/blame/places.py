@@ -1,5 +1,6 @@
 """From a node back to what the user wrote: the operator, its source line and its inputs."""
 
+import linecache
 import operator
 import os
 import re
@@ -10,7 +11,7 @@ from torch.fx import Node
 
 from guarded.blame import links, names
 from guarded.blame.links import Site
-from guarded.passes.operators import Form, name_of, rule_of
+from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.recording.program import Place
 from guarded.recording.runs import Run
 
@@ -18,6 +19,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _NOT_THE_USER = tuple(
     os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
 )
+_OPERATOR_SPACES = (torch.Tensor, torch, torch.nn.functional, operator)
 
 
 def innermost(stack: Sequence[Place]) -> Place | None:
@@ -87,7 +89,7 @@ def operator_name(site: Site) -> str:
     node = forward_operator(site)[1][0]
     if node.op == "call_module":
         return type(site.run.program.gm.get_submodule(str(node.target))).__name__
-    return name_of(node.meta.get("original_aten") or node.target)
+    return public_name(name_of(node.meta.get("original_aten") or node.target))
 
 
 def inputs_of(pieces: list[Node]) -> list[Node]:
@@ -100,17 +102,42 @@ def inputs_of(pieces: list[Node]) -> list[Node]:
     ]
 
 
-def value_name(site: Site) -> str:
-    """The user's name for a value, where Dynamo kept it."""
+def value_name(site: Site, reader: Node) -> str:
+    """The user's name for an operand of `reader`, where Dynamo kept it; else what made it."""
     run, node = site
-    while rule_of(node).form is Form.VIEW and node.all_input_nodes[0].op == "placeholder":
+    call = _call_name(reader)
+    # `matmul` and `linear` cast, transpose and reshape their operands before the product.
+    while _only_rearranges(node) and _call_name(node) in (call, None):
         node = node.all_input_nodes[0]
     if node in run.program.signature.tangents:
         return "gradient"
     if node.op in ("placeholder", "get_attr"):
         return names.tensor_name(run, node)
+    made_by = operator_name(Site(run, node.all_input_nodes[0] if is_part(node) else node))
+    name = _call_name(node)
+    if name is None or name == call:
+        return f"result of {made_by}"
+    # Dynamo names a value after its variable, or else after its operator, and numbers repeats.
+    plain = re.sub(r"_\d+$", "", name)
+    line = linecache.getline(*(place_of(Site(run, reader)) or ("", 0)))
+    for variable in (name, plain):
+        if re.search(rf"(?<![\w.]){variable}(?![\w(])", line):
+            return variable
+    is_operator = plain == "getitem" or any(hasattr(space, plain) for space in _OPERATOR_SPACES)
+    return f"result of {made_by if plain == 'getitem' else plain}" if is_operator else plain
+
+
+def _call_name(node: Node) -> str | None:
+    """The name that Dynamo gave the call that a node is a piece of."""
     sources = node.meta.get("from_node")
-    return re.sub(r"_\d+$", "", sources[0].name if sources else node.name)
+    while sources and sources[0].from_node:
+        sources = sources[0].from_node
+    return str(sources[0].name) if sources else None
+
+
+def _only_rearranges(node: Node) -> bool:
+    is_view = rule_of(node).form is Form.VIEW or name_of(node.target) == "expand"
+    return bool(node.all_input_nodes) and (is_view or public_name(name_of(node.target)) == "to")
 
 
 def distinct(sites: Iterable[Site]) -> list[Site]:

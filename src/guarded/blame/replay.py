@@ -186,7 +186,9 @@ class Replay(Interpreter):
         op = self.fetch_attr(str(op)) if node.op == "call_module" else op
         whole = node.meta.get("original_aten") or op
         masks = rule_for(whole).risk is Risk.MASK
-        return Mark(codes, Site(self.record, node), op, leaves, spec, part, writers, masks=masks)
+        mark = Mark(codes, Site(self.record, node), op, leaves, spec, part, writers, masks=masks)
+        mark.mask_like = name_of(op) == "log" and marks.is_mask_like(value)
+        return mark
 
 
 def replay(run: Run, forward: Replay | None) -> Replay:

@@ -11,13 +11,42 @@ from guarded.blame import links, places
 from guarded.blame.links import Site
 from guarded.blame.marks import FINITE, INF, NAN, codes_of
 from guarded.blame.origin import Origin
-from guarded.passes.operators import Form, Passes, Risk, operands, risk_of, rule_for, rule_of
+from guarded.passes.operators import (
+    Form,
+    Passes,
+    Risk,
+    name_of,
+    operands,
+    public_name,
+    risk_of,
+    rule_for,
+    rule_of,
+)
 from guarded.passes.plan import Role, left_operand
 from guarded.passes.uninitialised import is_fill
 from guarded.passes.values import dtype_of, is_floating
 from guarded.recording.runs import Batch, Run
 
 _SHORT_LIST = 3  # unlikely places only fill the list up to this length
+_CARRIERS = (Form.VIEW, Form.MOVE)
+_KEEP_MASKS = ("add", "sub", "neg", "log_softmax", "convert_element_type", "to_copy")
+
+
+def _writes_inf(node: Node) -> bool:
+    return any(isinstance(arg, float) and math.isinf(arg) for arg in node.args)
+
+
+def _is_tame(node: Node) -> bool:
+    """Whether a node only shifts or shrinks by a constant, or widens a type."""
+    name, number = name_of(node.target), node.args[1] if len(node.args) > 1 else None
+    if public_name(name) == "to":
+        return dtype_of(node) in (torch.float64, torch.float32) and (
+            dtype_of(node.all_input_nodes[0]) is not torch.float64
+        )
+    if not isinstance(number, int | float) or not math.isfinite(number):
+        return False
+    shrinks = {"mul": 0 < abs(number) <= 1, "div": abs(number) >= 1}
+    return shrinks.get(name, name in ("add", "sub", "rsub"))
 
 
 class _Facts:
@@ -28,6 +57,7 @@ class _Facts:
         self.usual: set[Node] = set()
         self.at_most: dict[Node, int] = {}  # it held nothing worse
         self.clean_columns: set[Node] = set()
+        self.masked: set[Node] = set()  # it may hold an Inf that was written on purpose
         for index, (probe, value) in enumerate(run.readings()):
             node = run.program.nodes[probe.node]
             code = FINITE if math.isfinite(value) else NAN if math.isnan(value) else INF
@@ -51,6 +81,12 @@ class _Facts:
             for operand, passes in operands(node):
                 if passes is not Passes.NOTHING:
                     self._limit(operand, limit if passes is Passes.BOTH else INF)
+        for node in run.program.gm.graph.nodes:
+            carries = rule_of(node).form in _CARRIERS or name_of(node.target) in _KEEP_MASKS
+            inherits = carries and not self.masked.isdisjoint(node.all_input_nodes)
+            holds = inherits or node in self.usual or _writes_inf(node)
+            if holds and self.at_most.get(node) != FINITE:
+                self.masked.add(node)
 
     def _limit(self, node: Node, code: int) -> None:
         self.at_most[node] = min(code, self.at_most.get(node, NAN))
@@ -126,11 +162,7 @@ class _Search:
             risk_of(node) is Risk.DOMAIN for _, node in region.sites if node.op != "placeholder"
         ):
             return False
-        return any(
-            self._is_usual(site)
-            or any(isinstance(arg, float) and math.isinf(arg) for arg in site.node.args)
-            for site in region.sites
-        )
+        return any(self._is_usual(site) or _writes_inf(site.node) for site in region.sites)
 
     def likely(self, region: _Region) -> list[Site]:
         scored = [(self._risk(site, region), site) for site in region.sites]
@@ -145,8 +177,15 @@ class _Search:
         stored = [site for site in entered if site.node not in site.run.program.signature.tangents]
         chosen = places.distinct([*stored[:1], *likely] if likely or stored else entered[:1])
         unlikely = [site for site in region.sites if self._risk(site, region) is Risk.OVERFLOW]
-        unlikely.sort(key=lambda site: rule_of(site.node).form is not Form.PRODUCT)
+        unlikely.sort(key=self._calmness)
         return places.distinct([*chosen, *unlikely])[: max(_SHORT_LIST, len(chosen))] or [start]
+
+    def _calmness(self, site: Site) -> int:
+        """Lowest for the operators that grow their values most, and so overflow first."""
+        node = site.node
+        if rule_of(node).form is Form.PRODUCT:
+            return 1 if node in self.facts(site.run).clean_columns else 0
+        return 2 if name_of(node.target) in ("add", "sub", "sum", "mean") else 0
 
     def _may_have_entered(self, site: Site, trust_weights: bool) -> bool:
         run, node = site
@@ -167,12 +206,18 @@ class _Search:
             return Risk.DOMAIN
         if original is not None and rule_for(original).risk is Risk.MASK:
             risk = Risk.MASK
-        if risk is Risk.MASK and region.code != NAN:
+        facts, name = self.facts(site.run), name_of(node.target)
+        meets_mask = not facts.masked.isdisjoint(node.all_input_nodes)
+        if risk is Risk.MASK and region.code != NAN and not meets_mask:
             return Risk.OVERFLOW
-        in_float16 = dtype_of(node) is torch.float16 and rule_of(node).form is Form.PRODUCT
-        if in_float16 and node not in self.facts(site.run).clean_columns:
+        if risk is not Risk.OVERFLOW:
+            return risk
+        if name == "mul" and (meets_mask or _writes_inf(node)) and region.code == NAN:
+            return Risk.DOMAIN  # Inf times 0
+        grows = rule_of(node).form is Form.PRODUCT and node not in facts.clean_columns
+        if dtype_of(node) is torch.float16 and (grows or public_name(name) == "to"):
             return Risk.MASK
-        return risk
+        return Risk.NONE if _is_tame(node) else risk
 
     def _is_usual(self, site: Site) -> bool:
         return site.node in self.facts(site.run).usual

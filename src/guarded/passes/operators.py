@@ -7,6 +7,7 @@ Operators are listed by name, so that one row serves an ATen operator, its in-pl
 import dataclasses
 import enum
 import functools
+import re
 from typing import Any
 
 import torch
@@ -126,6 +127,13 @@ RULES = {name: Rule(*row[:3]) for row in _ROWS for name in row[3].split()}
 _COLLECTIVE = Rule(Form.COLLECTIVE, Risk.NONE, (NO,))
 _COLLECTIVE_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"}
+_PUBLIC_NAMES = {
+    r"convert_element_type|to_copy": "to",
+    r"(scaled_dot_product)_\w+": r"\1_attention",
+    r"(?:native_|cudnn_|fused_)(batch_norm|\w+_norm|dropout)\w*": r"\1",
+    r"(nll_loss|log_sigmoid|cdist)(?:2d)?_forward": r"\1",
+    r"safe_(softmax)": r"\1",
+}
 
 
 def name_of(target: Any) -> str:
@@ -134,6 +142,14 @@ def name_of(target: Any) -> str:
     name = packet if isinstance(packet, str) else getattr(packet, "__name__", type(packet).__name__)
     name = name.strip("_")
     return _SYNONYMS.get(name, name)
+
+
+def public_name(name: str) -> str:
+    """What users call an operator: `layer_norm` for `native_layer_norm`."""
+    for pattern, public in _PUBLIC_NAMES.items():
+        if match := re.fullmatch(pattern, name):
+            return match.expand(public)
+    return name
 
 
 @functools.cache
