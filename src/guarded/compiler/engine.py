@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 backward_id = torch._C._current_graph_task_id  # -1 outside a backward
 current_node = torch._C._current_autograd_node
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def in_backward() -> bool:
@@ -22,14 +23,9 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` when this backward ends, after those of DDP and FSDP have finished it."""
-    _queue_callback(lambda: _queue_callback(callback))
-
-
-def upstream(node: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:
-    """The autograd nodes that `node` sends gradients to, itself first; none past a `stop`."""
-    seen, queue = {node}, [node]
+def upstream(*nodes: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:
+    """The autograd nodes that `nodes` send gradients to, themselves first; none past a `stop`."""
+    seen, queue = set(nodes), list(dict.fromkeys(nodes))
     for current in queue:
         yield current
         if not stop(current):

@@ -4,14 +4,17 @@ torch.compile tells a backend about graphs, never about calls. Which module a sh
 serving, and when a call with graph breaks ends, can only be read from the Python stack.
 """
 
-import dataclasses
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._dynamo import eval_frame
+
+from guarded.compiler.interfaces import unsupported
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 UNKNOWN = object()
 
@@ -27,71 +30,74 @@ _COMPILED_CALL = next(
 _RESUMED = "torch_dynamo_resume_in"
 _MARK = "__guarded_call__"
 
-
-@dataclasses.dataclass
-class Stack:
-    """The frames around a graph. Hold it no longer than the call."""
-
-    compiled_call: FrameType | None  # of the outermost compiled callable
-    outermost_module_call: FrameType | None
-
-    def root(self) -> torch.nn.Module | None:
-        frame = self.outermost_module_call
-        return frame.f_locals["self"] if frame else None
-
-    def entry(self) -> tuple[bool, tuple[Any, ...]]:
-        """Whether the outermost forward is met for the first time, and its arguments."""
-        frame = self.outermost_module_call or self.compiled_call
-        if frame is None:
-            return True, ()
-        variables = frame.f_locals
-        first = _MARK not in variables
-        variables[_MARK] = True
-        return first, (variables["args"], variables["kwargs"])
-
-    def on_return(self, callback: Callable[[Any, bool], None]) -> bool:
-        """Call `callback(result, failed)` when the compiled call ends. False if there is none.
-
-        The result is UNKNOWN in versions of torch that do not hold it in a variable.
-        """
-        if self.compiled_call is None:
-            return False
-        handling = sys.exc_info()[1]
-
-        def cleanup() -> None:
-            result = sys._getframe(1).f_locals.get("result", UNKNOWN)
-            callback(result, sys.exc_info()[1] is not handling)
-
-        self.compiled_call.f_locals["cleanups"].append(cleanup)
-        return True
+# The frames of the outermost compiled call, of the outermost module call and of the innermost.
+Stack = tuple[FrameType | None, FrameType | None, FrameType | None]
 
 
 def require_known_frames() -> None:
     if _COMPILED_CALL is None:
-        raise RuntimeError(
-            f"guarded cannot tell where a compiled call ends under torch {torch.__version__}; "
-            "use a version of torch that guarded supports"
-        )
+        raise unsupported("where a compiled call ends")
 
 
 def read_stack() -> Stack:
-    compiled = module = None
-    frame: FrameType | None = sys._getframe(1)
+    """Hold the frames no longer than the call."""
+    compiled = outermost = innermost = None
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         code = frame.f_code
         if code is _MODULE_CALL:
-            module = frame
+            outermost = frame
+            innermost = innermost or frame
         elif code is _COMPILED_CALL:
             compiled = frame
         frame = frame.f_back
-    return Stack(compiled, module)
+    return compiled, outermost, innermost
 
 
-def calling_module() -> torch.nn.Module | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
-        frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
+def module_of(frame: FrameType) -> torch.nn.Module:
+    return frame.f_locals["self"]  # type: ignore[no-any-return]
+
+
+def visit(frame: FrameType) -> tuple[bool, torch.nn.Module | None, list[Any]]:
+    """Of a call: whether it is met for the first time, its module, and its arguments."""
+    variables = frame.f_locals
+    first = _MARK not in variables
+    variables[_MARK] = True
+    module = variables["self"] if frame.f_code is _MODULE_CALL else None
+    return first, module, [*variables["args"], *variables["kwargs"].values()]
+
+
+def on_return(compiled_call: FrameType, callback: Callable[[], None]) -> None:
+    """Run `callback` when the call ends, by a return or by an error."""
+    compiled_call.f_locals["cleanups"].append(callback)
+
+
+def result_of(compiled_call: FrameType) -> Any:
+    """UNKNOWN in versions of torch that do not hold it in a variable."""
+    return compiled_call.f_locals.get("result", UNKNOWN)
+
+
+def forward_context(depth: int) -> tuple[Any, int]:
+    """From inside a forward graph: the autograd node whose backward will run its other half.
+
+    Also returns the depth at which it was found, which is where to look first the next time.
+    """
+    try:
+        frame: FrameType | None = sys._getframe(depth)
+    except ValueError:
+        frame = None
+    if frame is None or not _holds_context(frame):
+        frame, depth = sys._getframe(0), 0
+        while not _holds_context(frame):
+            frame, depth = frame.f_back, depth + 1
+            if frame is None:
+                raise unsupported("which autograd node a forward graph belongs to")
+    return frame.f_locals["ctx"], depth
+
+
+def _holds_context(frame: FrameType) -> bool:
+    code = frame.f_code
+    return code.co_name == "forward" and code.co_filename.endswith("runtime_wrappers.py")
 
 
 def resumed_at() -> tuple[str, int] | None:
@@ -104,17 +110,17 @@ def resumed_at() -> tuple[str, int] | None:
     return code.co_filename, code.co_firstlineno
 
 
-def forward_context() -> Any:
-    """From inside a forward graph: the autograd node whose backward will run its other half."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_filename.endswith("runtime_wrappers.py"):
-            return frame.f_locals["ctx"]
-        if code.co_name == "runtime_wrapper":
-            break  # the way in from Dynamo: this graph has no backward
-        frame = frame.f_back
-    return None
+def never_traced(function: _Function) -> _Function:
+    """Keep Dynamo out of a function and all that it calls, at no cost per call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def undisabled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Take off `torch.compiler.disable`, which Dynamo puts on a backend's result once more."""
+    return eval_frame.innermost_fn(function)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

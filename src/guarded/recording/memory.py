@@ -5,6 +5,7 @@ autograd holds nearly all of them that long anyway. Those that must then wait fo
 share an allowance that is small beside the memory of a step.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,9 @@ class Kept:
 
     def __init__(self, inputs: list[Any], size: int, devices: Sequence[torch.device]) -> None:
         self.inputs, self.size, self.charged = inputs, size, False
-        self.random_states = {device: generator_of(device).get_state() for device in devices}
+        self.random_states: dict[torch.device, Tensor] = {}
+        for device in devices:
+            self.random_states[device] = generator_of(device).get_state()
 
     def charge(self, limit: float) -> bool:
         if not self.charged and Kept.total + self.size <= limit:
@@ -37,6 +40,31 @@ class Kept:
     def __del__(self) -> None:
         if self.charged:
             type(self).total -= self.size
+
+
+class Loose:
+    """What is kept of a run, with weak references to its activations."""
+
+    def __init__(self, kept: Kept, program: Program, inputs: Sequence[Any]) -> None:
+        self.inputs, self.size, self.random_states = (
+            list(kept.inputs),
+            kept.size,
+            kept.random_states,
+        )
+        self.weak = [index for index in program.varying if isinstance(inputs[index], Tensor)]
+        for index in self.weak:
+            self.inputs[index] = weakref.ref(inputs[index])
+
+    def firm(self) -> Kept | None:
+        """None unless someone else has held them all, as a checkpoint holds its inputs."""
+        inputs = list(self.inputs)
+        for index in self.weak:
+            if (value := inputs[index]()) is None:
+                return None
+            inputs[index] = value.detach()
+        kept = Kept(inputs, self.size, ())
+        kept.random_states = self.random_states
+        return kept
 
 
 def generator_of(device: torch.device) -> torch.Generator:

@@ -34,6 +34,8 @@ class Program:
     # What the runs so far have shown.
     usual: frozenset[int] = frozenset()  # probes that fired on healthy steps, as on a mask
     overflows: tuple[int, int] = (0, 0)  # steps and backward passes in a row left to a scaler
+    backwards_to_stamp: float = 2  # see `fused_norms`
+    context_depth: int = 0  # how far up the stack the autograd node was found
 
     def __post_init__(self) -> None:
         nodes = list(self.gm.graph.nodes)
@@ -44,6 +46,9 @@ class Program:
         position = {node: index for index, node in reversed(list(enumerate(outputs)))}
         self.result_positions = {i: position[node] for i, node in self.signature.results}
         self.gradient_positions = [(i, position[node]) for i, node in self.signature.gradients]
+        # One leaf whose `.grad` speaks for all: a parameter, since an input is new on each step.
+        leaves = [i for i, _ in self.gradient_positions if i < len(self.arguments)]
+        self.sample_leaf = max(leaves, key=lambda i: self.arguments[i].is_state, default=None)
         self.uses_float16 = any(dtype_of(node) is torch.float16 for node in nodes)
         self.random_devices = _random_devices(self.gm)
         self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])

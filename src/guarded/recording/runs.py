@@ -1,17 +1,18 @@
 """The record of one run of a graph, and the groups in which runs are judged."""
 
-import collections
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from guarded.fault import Fault
 from guarded.passes.plan import Probe, Role
-from guarded.recording.memory import Kept, allowance
+from guarded.recording.memory import Kept, Loose, allowance
 from guarded.recording.program import Program
 from guarded.recording.verdict import Verdict
 
@@ -23,11 +24,22 @@ _MOST_RUNS_LINKED = 4096
 class Step:
     """An outermost forward and its backward. With a protected optimizer, a micro-batch."""
 
-    __slots__ = ("bytes", "finished", "number", "reported", "runs", "suspicious", "thread")
+    __slots__ = (
+        "bytes",
+        "finished",
+        "number",
+        "reported",
+        "runs",
+        "suspicious",
+        "thread",
+        "witnesses",
+    )
 
     def __init__(self, number: int, thread: int) -> None:
         self.number, self.thread = number, thread
-        self.runs: collections.deque[weakref.ref[Run]] = collections.deque(maxlen=_MOST_RUNS_LINKED)
+        self.runs: deque[weakref.ref[Run]] = deque(maxlen=_MOST_RUNS_LINKED)
+        # Each adds what a watched module saw to a fault of this step.
+        self.witnesses: deque[Callable[[Fault], Fault]] = deque(maxlen=_MOST_RUNS_LINKED)
         self.bytes = 0
         self.finished = False  # the next outermost forward starts another step
         self.suspicious = False  # an unusual probe has fired, so keep all that replay needs
@@ -60,13 +72,24 @@ class Run:
     root: "weakref.ref[torch.nn.Module] | None" = None
     context: "weakref.ref[Any] | None" = None  # its autograd node
     companions: Sequence["Run"] = ()  # runs of its call that no autograd node keeps alive
+    loose: Loose | None = None  # in place of `kept`, until the backward
     had_backward: bool = False
     retained: bool = False  # its last backward kept the graph for another
 
     # Of a backward run: by argument, the leaves behind eager code and their gradients' verdict.
     escapes: dict[int, tuple[list[Tensor], Verdict]] = dataclasses.field(default_factory=dict)
     gradients: Sequence[Any] = ()  # what tells whether `.grad` is still this run's output
+    accumulates: bool = False  # `.grad` was there before it ran
     excused: frozenset[int] = frozenset()  # ids of leaves that an optimizer has judged itself
+    alarm: Tensor | None = None  # 0-dim, on the device: non-finite for a fault no `.grad` shows
+
+    def cause(self, batch: "Batch", probe: Probe, value: float) -> tuple["Run", Probe, float]:
+        """Where blame starts for one of this run's sinks."""
+        return self, probe, value
+
+    def own_fault(self) -> Fault | None:
+        """The fault of a run that has no graph to search, as that of a watched module."""
+        return None
 
     def arrived(self) -> bool:
         return (self.verdict is None or self.verdict.arrived()) and all(
@@ -106,6 +129,12 @@ class Run:
         if self.kept is not None and not self.kept.charge(allowance(self.program, step_bytes)):
             self.kept = None
 
+    def hold_loosely(self, loose: Loose, step_bytes: int) -> None:
+        """Checkpointing and offloading exist to free activations: hold large ones weakly."""
+        self.await_verdict(step_bytes)
+        if self.kept is None:
+            self.loose = loose
+
     def _matters(self, probe: Probe, value: float) -> bool:
         if probe.role is Role.RESULT:
             return probe.subject in self.losses or (
@@ -130,6 +159,10 @@ class Batch:
     def arrived(self) -> bool:
         return all(run.arrived() for run in self.with_forwards())
 
+    def is_clean(self) -> bool:
+        """Whether it is known by now that no probe has fired. Reads nothing."""
+        return are_clean(self.runs)
+
     def with_forwards(self) -> list[Run]:
         return [*(run.forward for run in self.runs if run.forward), *self.runs]
 
@@ -141,8 +174,19 @@ class Batch:
             if sinks := list(run.sinks()):
                 order = {name: position for position, name in enumerate(run.program.nodes)}
                 probe, value = min(sinks, key=lambda sink: order[sink[0].node])
-                return run, probe, value
+                return run.cause(self, probe, value)
         return None
+
+
+def are_clean(runs: list[Run]) -> bool:
+    """Whether the verdicts of these runs and of their forwards have been read, and are clean."""
+    for run in runs:
+        if run.verdict is not None and not run.verdict.clean:
+            return False
+        forward = run.forward
+        if forward is not None and forward.verdict is not None and not forward.verdict.clean:
+            return False
+    return True
 
 
 def run_of(node: Any) -> Run | None:

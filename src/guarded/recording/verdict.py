@@ -12,18 +12,22 @@ from torch import Tensor
 class Verdict:
     """The only place where the healthy path reads a tensor."""
 
-    __slots__ = ("_event", "_fired", "_host", "_values", "vector")
+    __slots__ = ("_event", "_fired", "_host", "_values", "clean", "vector")
 
     def __init__(self, vector: Tensor) -> None:
         self.vector = self._host = vector
+        self.clean = False  # it has been read, and no probe has fired
         self._values: list[float] | None = None
         self._fired: list[int] | None = None
         self._event: Any = None
         if vector.is_cpu:
-            self._event = _Delay(_clock) if _clock else None
+            if _clock is None:
+                self._values = values = vector.tolist()
+                self.clean = math.isfinite(sum(values))
+            else:
+                self._event = _Delay(_clock)
         elif vector.device.type in _HAVE_EVENTS:
-            self._host = torch.empty(vector.shape, dtype=vector.dtype, pin_memory=True)
-            self._host.copy_(vector, non_blocking=True)
+            self._host = vector.to("cpu", non_blocking=True)  # into pinned memory
             self._event = torch.Event(vector.device)
             self._event.record(torch.accelerator.current_stream(vector.device))
         else:
@@ -47,8 +51,9 @@ class Verdict:
         """The positions of the non-finite readings. Waits unless the verdict has arrived."""
         if self._fired is None:
             values = self.values()
-            clean = math.isfinite(sum(values))
+            clean = self.clean or math.isfinite(sum(values))
             self._fired = [] if clean else [i for i, v in enumerate(values) if not math.isfinite(v)]
+            self.clean = not self._fired
         return self._fired
 
 

@@ -1,18 +1,19 @@
 """Record backward runs, and gather those of one whole backward into a batch."""
 
-import functools
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from guarded.compiler import engine
+from guarded.compiler import engine, frames
 from guarded.passes import readings
 from guarded.passes.plan import Role
 from guarded.recording.memory import keep
 from guarded.recording.program import Program
-from guarded.recording.runs import Batch, Run, run_of
+from guarded.recording.runs import Batch, Run, are_clean, run_of
 from guarded.recording.verdict import Verdict
 from guarded.runtime import fused_norms, pending
 from guarded.runtime.outputs import take_verdict
@@ -29,12 +30,13 @@ _open: dict[int, list[Run]] = {}  # by the engine's number for a backward
 def join() -> list[Run]:
     """The runs of the backward that is under way. It is closed when the engine finishes it."""
     number = engine.backward_id()
-    if number not in _open:
-        _open[number] = []
-        engine.after_backward(functools.partial(_end, number))
+    runs = _open.get(number)
+    if runs is None:
+        runs = _open[number] = []
+        engine.queue_callback(partial(_graph_is_done, number))
     if _thread.outer not in _open:
         _thread.outer = number
-    return _open[number]
+    return runs
 
 
 def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[Any]) -> Any:
@@ -44,29 +46,48 @@ def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[An
             "this backward graph is guarded but its forward is not; use guarded for both"
         )
     step = forward.step
-    kept = keep(program, inputs, step.bytes) if forward.kept is not None else None
-    run = Run(program, step, kept, forward)
+    if forward.loose is not None:
+        forward.kept = forward.loose.firm()
+    run = Run(program, step, forward.kept and keep(program, inputs, step.bytes), forward)
     outputs = take_verdict(run, compiled(inputs))
-    run.gradients = fused_norms.fingerprints(run, outputs)
+    fused_norms.note(run, outputs)
     join().append(run)
     forward.had_backward = step.finished = True
-    forward.retained = engine.retains_graph()
-    if run.arrived() and run.is_unusual():
+    forward.retained = retained = engine.retains_graph()
+    if run.verdict is None or run.verdict.clean:
+        arrived = True
+    elif (arrived := run.arrived()) and run.is_unusual():
         step.suspicious = True
-    if not step.suspicious:
-        for half in (run, forward):
-            if run.arrived() and not half.retained:
-                half.kept = None
-            elif not half.retained:
-                half.await_verdict(step.bytes)
+    if step.suspicious:
+        return outputs
+    if arrived:
+        run.kept = None
+        if not retained:
+            forward.kept = None
+    else:
+        run.await_verdict(step.bytes)
+        if not retained:
+            forward.await_verdict(step.bytes)
     return outputs
+
+
+def taken_by_compiled_autograd(node: Any) -> None:
+    forward = run_of(node)
+    if forward is not None:
+        forward.had_backward = forward.step.finished = True
+    warnings.warn(
+        "guarded: compiled autograd runs this backward in a graph of its own, where no gradient is "
+        "probed. The forward is still guarded. To judge the gradients, use "
+        "guarded.protect(optimizer); to blame them, turn compiled autograd off",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def close_abandoned() -> None:
     """Close what a backward of this thread left open when it ended in an error."""
-    thread = threading.get_ident()
-    for number, runs in list(_open.items()):
-        if runs and runs[0].step.thread == thread and _open.pop(number, None):
+    for number, runs in list(_open.items()) if _open else ():
+        if runs and runs[0].step.thread == threading.get_ident() and _open.pop(number, None):
             pending.submit(Batch(runs, backward=True))
 
 
@@ -74,20 +95,41 @@ def forget() -> None:
     _open.clear()
 
 
+@frames.never_traced  # a compiled training step calls backward with Dynamo switched on
+def _graph_is_done(number: int) -> None:
+    runs = _open.get(number)
+    if runs and _is_idle() and are_clean(runs) and not _is_nested():
+        del _open[number]
+        fused_norms.remember(runs)
+        for run in runs:
+            run.program.overflows = (0, 0)
+            if run.forward is not None and not run.forward.retained:
+                run.forward.kept, run.forward.companions = None, ()
+    else:
+        # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
+        engine.queue_callback(partial(_end, number))
+
+
+def _is_idle() -> bool:
+    return not pending._batches and not pending._owners
+
+
+def _is_nested() -> bool:
+    return engine.current_node() is not None
+
+
+@frames.never_traced
 def _end(number: int) -> None:
     runs = _open.pop(number, [])
-    nested = engine.current_node() is not None
+    nested = _is_nested()
     if nested and _thread.outer in _open:
         assert _thread.outer is not None
         _open[_thread.outer] += runs
         return
     if not runs:
         return
-    for run in runs:
-        _follow_escapes(run)
-    batch = Batch(runs, backward=True)
-    batch.accumulates = fused_norms.remember(batch)
-    pending.submit(batch)
+    _follow_escapes(runs)
+    pending.submit(Batch(runs, backward=True, accumulates=fused_norms.remember(runs)))
     if not nested:
         try:
             pending.safe_point(runs[0].step.thread)
@@ -95,21 +137,34 @@ def _end(number: int) -> None:
             pending.age()
 
 
-def _follow_escapes(run: Run) -> None:
+def _follow_escapes(runs: list[Run]) -> None:
     """Probe the leaves that a gradient reaches through eager code, as an embedding before
     compiled blocks. If the verdict is here already, only those behind a non-finite gradient."""
-    assert run.forward is not None
-    links = run.forward.links
-    eager = [i for i, link in links.items() if link.grad_fn and run_of(link.grad_fn) is None]
-    if eager and run.arrived():
-        fired = [run.program.probes[index] for index in run.fired()]
-        eager = [i for i in eager if any(p.role is Role.GRADIENT and p.subject == i for p in fired)]
-    for index in eager:
-        nodes = engine.upstream(links[index].grad_fn, stop=lambda node: run_of(node) is not None)
-        leaves: list[Tensor] = [node.variable for node in nodes if hasattr(node, "variable")]
-        leaves = [leaf for leaf in leaves if leaf.grad is not None]
-        if leaves:
-            run.escapes[index] = (
-                leaves,
-                Verdict(readings.pack([readings.peak(leaf.grad) for leaf in leaves])),
-            )
+    waiting = []
+    for run in runs:
+        assert run.forward is not None
+        for index, link in run.forward.links.items():
+            if link.grad_fn is None or run_of(link.grad_fn) is not None:
+                continue
+            if not run.arrived():
+                waiting.append((run, index, link.grad_fn))
+            elif _gradient_fired(run, index) and (escape := _probe_leaves([link.grad_fn])):
+                run.escapes[index] = escape
+    # One verdict for all: an eager residual stream leads from every block to the same leaves.
+    if waiting and (escape := _probe_leaves(node for _, _, node in waiting)):
+        for run, index, _ in waiting:
+            run.escapes[index] = escape
+
+
+def _gradient_fired(run: Run, argument: int) -> bool:
+    fired = (run.program.probes[index] for index in run.fired())
+    return any(probe.role is Role.GRADIENT and probe.subject == argument for probe in fired)
+
+
+def _probe_leaves(starts: Iterable[Any]) -> tuple[list[Tensor], Verdict] | None:
+    nodes = engine.upstream(*starts, stop=lambda node: run_of(node) is not None)
+    leaves: list[Tensor] = [node.variable for node in nodes if hasattr(node, "variable")]
+    leaves = [leaf for leaf in leaves if leaf.grad is not None]
+    if not leaves:
+        return None
+    return leaves, Verdict(readings.pack([readings.peak(leaf.grad) for leaf in leaves]))

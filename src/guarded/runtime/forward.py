@@ -1,38 +1,43 @@
 """Record forward runs, and gather those of one compiled call into a batch."""
 
 import itertools
+import sys
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
 
-from guarded.compiler import engine, frames
+from guarded.compiler import compiled_autograd, engine, frames
 from guarded.passes.values import can_be_non_finite
-from guarded.recording.memory import keep
+from guarded.recording.memory import Loose, keep
 from guarded.recording.program import Program
-from guarded.recording.runs import RECORD, Batch, Link, Run, Step
+from guarded.recording.runs import RECORD, Batch, Link, Run, Step, are_clean
 from guarded.runtime import backward, eager, pending
-from guarded.runtime.outputs import take_verdict
+from guarded.runtime.outputs import take_verdict, tensors_in, tensors_of_result
 
 
 class _Call:
     """An outermost compiled call, with all the graphs between its breaks."""
 
-    def __init__(self, step: Step, root: torch.nn.Module | None, given: set[int]) -> None:
-        self.step, self.given = step, given
-        self.root = None if root is None else weakref.ref(root)
-        self.runs: list[Run] = []
-        self.recomputes = engine.in_backward()
+    __slots__ = ("frame", "given", "handling", "recomputes", "root", "runs", "step")
+
+    frame: FrameType | None  # None if the call ends with its graph, as without Dynamo
+    given: set[int]  # ids of the tensors that the outermost forward was called with
+    handling: BaseException | None  # the error being handled when it began
+    recomputes: bool
+    root: "ref[torch.nn.Module] | None"
+    runs: list[Run]
+    step: Step
 
 
 class _Thread(threading.local):
     call: _Call | None = None
     step: Step | None = None
     arguments: Sequence[Any] | None = None  # of the graph that is about to run
-    started = 0
 
 
 _thread = _Thread()
@@ -56,109 +61,151 @@ def begin_step() -> Step:
     return _latest
 
 
-def around_graph(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a whole compiled graph, to see its arguments and results as the user's code does."""
+def join_step() -> tuple[Step, torch.nn.Module | None, bool]:
+    """For probes outside a graph: the step, the outermost module, and whether a compiled call is
+    under way. At the start of an outermost forward this is a safe point."""
+    compiled_call, outermost, _ = frames.read_stack()
+    call = _join_call(compiled_call, outermost)
+    return call.step, call.root() if call.root else None, call.frame is not None
 
+
+def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> Callable[..., Any]:
+    """Wrap a whole compiled graph, to see its arguments and results as the user's code does.
+
+    `held` are the parameters and buffers that the graph holds itself. They follow its arguments.
+    """
+    compiled, held = frames.undisabled(compiled), tuple(held)
+
+    @frames.never_traced
     def guarded_graph(*arguments: Any) -> Any:
-        _thread.arguments = arguments
-        started = _thread.started
+        _thread.arguments = arguments + held
         try:
             results = compiled(*arguments)
         finally:
             _thread.arguments = None
-        if _thread.started != started and _thread.call is not None:
-            _thread.call.runs[-1].outputs = _references(results)
+        call = _thread.call
+        if call is not None and call.runs:
+            call.runs[-1].outputs = [ref(r) if isinstance(r, Tensor) else None for r in results]
         return results
 
     return guarded_graph
 
 
 def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any]) -> Any:
-    arguments, _thread.arguments = _thread.arguments or inputs, None
-    call, ends_here = _thread.call, False
-    if call is None:
-        call, ends_here = _open_call()
+    state = list(_thread.arguments or inputs)
+    _thread.arguments = None
+    compiled_call, outermost, innermost = frames.read_stack()
+    call = _join_call(compiled_call, outermost)
     step = call.step
     step.bytes += program.footprint
-    run = Run(program, step, keep(program, inputs, step.bytes), root=call.root)
-    _note_arguments(run, arguments, call)
-    del arguments
+    run = Run(program, step, keep(program, inputs, step.bytes), None, None, state)
+    run.root = call.root
+    if innermost is not None:
+        run.module = ref(frames.module_of(innermost))
+    _link_arguments(run, state, call)
+    loose = None
     if program.trains:
-        context = frames.forward_context()
+        context, depth = frames.forward_context(program.context_depth)
+        if depth != program.context_depth:
+            program.context_depth = depth
+            compiled_autograd.on_capture(context, backward.taken_by_compiled_autograd)
         setattr(context, RECORD, run)
-        run.context = weakref.ref(context)
+        run.context = ref(context)
+        if engine.saved_tensor_hooks(True) and run.kept is not None:
+            loose = Loose(run.kept, program, inputs)
 
     outputs = take_verdict(run, compiled(inputs))
 
-    _thread.started += 1
-    step.runs.append(weakref.ref(run))
+    step.runs.append(ref(run))
     call.runs.append(run)
-    if run.arrived() and run.is_unusual():
+    if run.verdict is None or run.verdict.clean:
+        arrived = True
+    elif (arrived := run.arrived()) and run.is_unusual():
         step.suspicious = True
-    if not program.trains and not step.suspicious:
-        if run.arrived() and not torch.is_grad_enabled():
+    if not step.suspicious:
+        if program.trains:
+            if loose is not None:
+                run.hold_loosely(loose, step.bytes)
+        elif arrived and not torch.is_grad_enabled():
             run.kept = None
-        run.await_verdict(step.bytes)
-    if ends_here:
+        else:
+            run.await_verdict(step.bytes)
+    if call.frame is None:
         _end_bare_graph(call, run, outputs)
     return outputs
 
 
-def _open_call() -> tuple[_Call, bool]:
-    """Also says whether the call ends with this graph, as when Dynamo is not involved."""
-    stack = frames.read_stack()
-    first, given = stack.entry()
-    if engine.in_backward():
+def _join_call(frame: FrameType | None, outermost: FrameType | None) -> _Call:
+    call = _thread.call
+    if call is not None:
+        if call.frame is frame:
+            return call
+        _thread.call = call.frame = None  # an interrupt kept it from ending
+        _submit(call, trains=True)
+    call = _Call()
+    entry = outermost or frame
+    first, root, given = (True, None, []) if entry is None else frames.visit(entry)
+    call.recomputes = engine.backward_id() != -1
+    if call.recomputes:
         backward.join()
-        step = _latest
+        call.step = _latest
+    elif first:
+        backward.close_abandoned()
+        pending.age()
+        pending.safe_point(threading.get_ident())
+        step = _thread.step
+        # A forward that was dropped without a backward has ended its step too.
+        over = step is None or step.finished or (step.runs and step.runs[0]() is None)
+        call.step = begin_step() if step is None or over else step
     else:
-        if first:
-            backward.close_abandoned()
-            pending.age()
-            pending.safe_point(threading.get_ident())
-        step = _thread.step or begin_step()
-        if first and step.finished:
-            step = begin_step()
-    call = _Call(step, stack.root(), set(map(id, tensors_in(given))))
-    if not stack.on_return(_end_call):
-        return call, True
-    _thread.call = call
-    return call, False
+        call.step = current_step()
+    call.frame, call.runs, call.handling = frame, [], sys.exc_info()[1]
+    call.root = None if root is None else ref(root)
+    call.given = set(map(id, tensors_in(given)))
+    if frame is not None:
+        frames.on_return(frame, _end_call)
+        _thread.call = call
+    return call
 
 
-def _note_arguments(run: Run, arguments: Sequence[Any], call: _Call) -> None:
-    state = run.state = list(arguments)
+def _link_arguments(run: Run, state: list[Any], call: _Call) -> None:
     for index in run.program.activations:
-        value = arguments[index]
+        value = state[index]
         grad_fn = value.grad_fn
-        run.links[index] = Link(weakref.ref(value), grad_fn, id(value) in call.given)
+        run.links[index] = Link(ref(value), grad_fn, id(value) in call.given)
         # The inputs of a recomputation look like leaves, but their gradients travel on.
         if grad_fn is not None or not value.requires_grad or call.recomputes:
             state[index] = None
-    module = frames.calling_module()
-    run.module = None if module is None else weakref.ref(module)
 
 
-def _end_call(result: Any, failed: bool) -> None:
+def _end_call() -> None:
     call, _thread.call = _thread.call, None
-    if call is None or not call.runs:
+    if call is None or call.frame is None:
+        return
+    frame, failed = call.frame, sys.exc_info()[1] is not call.handling
+    call.frame = call.handling = None
+    if not call.runs:
         return
     if failed or call.recomputes or engine.in_function_forward():
         _submit(call, trains=True)
         return
-    results = _surviving(call.runs) if result is frames.UNKNOWN else list(tensors_in(result))
-    trains = any(value.requires_grad for value in results)
-    for value in results:
-        if can_be_non_finite(value) and (
-            not trains or (value.requires_grad and value.numel() == 1)
-        ):
-            _declare_final(call, value, trains)
-    if not trains and not any(run.program.trains and not run.had_backward for run in call.runs):
-        _submit(call, trains=any(run.had_backward for run in call.runs))
+    result = frames.result_of(frame)
+    results = _surviving(call.runs) if result is frames.UNKNOWN else tensors_of_result(result)
+    if with_gradients := [value for value in results if value.requires_grad]:
+        for value in with_gradients:
+            if value.numel() == 1:
+                _declare_loss(call, value)
+        _submit(call, trains=True)
+        return
+    _declare_finals(call, results)
+    had_backward = awaits_backward = False
+    for run in call.runs:
+        had_backward |= run.had_backward
+        awaits_backward |= run.program.trains and not run.had_backward
+    _submit(call, trains=had_backward or awaits_backward)
+    if not awaits_backward:
         call.step.finished = True
         pending.safe_point(call.step.thread)
-    else:
-        _submit(call, trains=True)
 
 
 def _end_bare_graph(call: _Call, run: Run, outputs: Sequence[Any]) -> None:
@@ -175,28 +222,37 @@ def _end_bare_graph(call: _Call, run: Run, outputs: Sequence[Any]) -> None:
         pending.safe_point(call.step.thread)
 
 
-def _declare_final(call: _Call, value: Tensor, is_loss: bool) -> None:
-    reference = weakref.ref(value)
-    found = next(
-        (
-            (run, index)
-            for run in reversed(call.runs)
-            for index in run.program.probed_results
-            if index < len(run.outputs) and run.outputs[index] is reference
-        ),
-        None,
-    )
-    if found is None:  # eager code made it
-        last = call.runs[-1]
-        found = eager.probe_value(value, call.step, last.program.options, "result"), 0
-        found[0].root, found[0].module = last.root, last.module
-        call.runs.append(found[0])
-    run, index = found
-    if is_loss:
-        run.losses = [*run.losses, index]
-        call.step.finished = True
-    else:
-        run.finals = [*run.finals, index]
+def _declare_loss(call: _Call, value: Tensor) -> None:
+    reference = ref(value)
+    for run in reversed(call.runs):
+        for index in run.program.probed_results if run.outputs else ():
+            if run.outputs[index] is reference:
+                run.losses = [*run.losses, index]
+                call.step.finished = True
+                return
+    _probe_eager_result(call, value).losses = [0]
+    call.step.finished = True
+
+
+def _declare_finals(call: _Call, values: list[Tensor]) -> None:
+    left = {id(value): value for value in values}
+    for run in reversed(call.runs):
+        outputs = run.outputs
+        probed = run.program.probed_results if outputs else ()
+        run.finals = [
+            i for i in probed if (r := outputs[i]) and left.pop(id(r()), None) is not None
+        ]
+    for value in left.values():
+        if can_be_non_finite(value):
+            _probe_eager_result(call, value).finals = [0]
+
+
+def _probe_eager_result(call: _Call, value: Tensor) -> Run:
+    last = call.runs[-1]
+    run = eager.probe_value(value, call.step, last.program.options, "result")
+    run.root, run.module = last.root, last.module
+    call.runs.append(run)
+    return run
 
 
 def _submit(call: _Call, trains: bool) -> None:
@@ -205,32 +261,19 @@ def _submit(call: _Call, trains: bool) -> None:
         companions = [run for run in runs if not run.program.trains]
         for run in runs:
             run.companions = companions if run.program.trains else ()
+    if are_clean(runs) and not (trains and pending.owners()):
+        return
     if any(run.losses or run.finals or run.program.updates_state for run in runs):
         pending.submit(Batch(runs, trains=trains))
 
 
 def _surviving(runs: list[Run]) -> list[Tensor]:
     """Where torch does not show a call's result: the outputs that no later graph took in."""
-    taken = {id(link.tensor) for run in runs for link in run.links.values()}
-    last = runs[-1].outputs
-    references = [r for run in runs[:-1] for r in run.outputs if id(r) not in taken]
-    values = (reference() for reference in (*references, *last) if reference is not None)
-    return [value for value in values if value is not None]
-
-
-def _references(values: Sequence[Any]) -> list["weakref.ref[Tensor] | None"]:
-    return [weakref.ref(value) if isinstance(value, Tensor) else None for value in values]
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested sequences, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        yield value
-        return
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif hasattr(type(value), "__dataclass_fields__"):
-        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+    references = runs[-1].outputs
+    if len(runs) > 1:
+        taken = {id(link.tensor) for run in runs for link in run.links.values()}
+        references = [
+            *(r for run in runs[:-1] for r in run.outputs if id(r) not in taken),
+            *references,
+        ]
+    return [value for r in references if r is not None and (value := r()) is not None]

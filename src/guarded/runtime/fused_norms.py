@@ -1,6 +1,7 @@
 """The gradient norms that the last backward computed on the way, and when they can be trusted."""
 
-import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,79 +11,117 @@ from guarded.blame import names
 from guarded.blame.faults import is_distributed
 from guarded.passes import readings
 from guarded.passes.plan import Role
-from guarded.recording.runs import Batch, Run
+from guarded.recording.runs import Run
 
 _ADDED_TO = -1  # `.grad` was there before the backward
 _OTHER = -2  # `.grad` is not the graph's output: it was copied, or other code contributed
 
 
-@dataclasses.dataclass
 class Norms:
-    """Holds no parameter alive: runs appear here without their tensors, parameters by id."""
+    """Holds no parameter alive: runs appear here without their tensors, parameters by id.
 
-    runs: list[tuple[Run, dict[int, int]]]  # each with the id of the leaf at each argument
-    stamps: dict[int, tuple[bool, int, int]]  # whether `.grad` was the output; its address, version
-    accumulated: set[int]
+    A stamp tells whether `.grad` is the graph's own output. Taking one for each parameter costs
+    host time, so it is done only on the first backwards of a graph, for as long as they show a
+    gradient with several sources, and once anyone has asked for the norms.
+    """
+
+    def __init__(self) -> None:
+        self.records: list[tuple[Any, ...]] = []
+        self.stamps: dict[int, tuple[bool, int, int]] = {}  # was the output; address; version
+        self.accumulated: set[int] = set()
+
+    @functools.cached_property
+    def runs(self) -> list[tuple[Run, list[int]]]:
+        """Each with the id of the leaf at each argument."""
+        return [
+            (
+                Run(program, step, None, Run(half, step, None, module=module, root=root), verdict),
+                ids,
+            )
+            for program, half, step, module, root, verdict, ids in self.records
+        ]
 
     def positions(self) -> dict[int, list[tuple[Run, int]]]:
         """By id of a leaf: the readings that hold a norm of a gradient for it."""
+        global _wanted
+        _wanted = True
         found: dict[int, list[tuple[Run, int]]] = {}
         for run, leaves in self.runs:
             for position, probe in enumerate(run.program.probes):
-                if probe.role is Role.GRADIENT and probe.subject in leaves:
+                if probe.role is Role.GRADIENT and leaves[probe.subject] != id(None):
                     found.setdefault(leaves[probe.subject], []).append((run, position))
         return found
 
 
 latest: Norms | None = None
+_wanted = False
 
 
-def fingerprints(run: Run, outputs: Sequence[Any]) -> list[tuple[int, int, int]]:
+def note(run: Run, outputs: Sequence[Any]) -> None:
     """For each leaf: its argument, and the address and version of the gradient made for it."""
     assert run.forward is not None
-    state, found = run.forward.state, []
-    for argument, position in run.program.gradient_positions:
+    program, state = run.program, run.forward.state
+    if not _wanted and not program.backwards_to_stamp:
+        leaf = None if program.sample_leaf is None else state[program.sample_leaf]
+        run.accumulates = leaf is not None and leaf.grad is not None
+        return
+    found = run.gradients = []
+    for argument, position in program.gradient_positions:
         leaf, gradient = state[argument], outputs[position]
         if leaf is not None:
             if leaf.grad is not None:
+                run.accumulates = True
                 found.append((argument, _ADDED_TO, 0))
             elif gradient.is_sparse:
                 found.append((argument, _OTHER, 0))
             else:
                 found.append((argument, gradient.data_ptr(), gradient._version))
-    return found
 
 
-def remember(batch: Batch) -> bool:
+def remember(runs: list[Run]) -> bool:
     """Note a backward that has just ended. Returns whether it added to earlier gradients."""
     global latest
-    norms = Norms([], {}, set())
-    for run in batch.runs:
-        assert run.forward is not None
-        state, leaves = run.forward.state, {}
-        for argument, address, version in run.gradients:
-            leaf = state[argument]
-            key = leaves[argument] = id(leaf)
-            gradient = leaf.grad
-            if address == _ADDED_TO:
-                norms.accumulated.add(key)
-            elif type(gradient) is Tensor and not gradient.is_sparse:
-                now = gradient.data_ptr(), gradient._version
-                norms.stamps[key] = (now == (address, version), *now)
+    norms, accumulates = Norms(), False
+    for run in runs:
         forward = run.forward
-        bare = Run(forward.program, run.step, None, module=forward.module, root=forward.root)
-        norms.runs.append((Run(run.program, run.step, None, bare, run.verdict), leaves))
+        if forward is None or not run.program.gradient_positions:
+            continue
+        accumulates |= run.accumulates
+        ids = list(map(id, forward.state))
+        norms.records.append(
+            (run.program, forward.program, run.step, forward.module, forward.root, run.verdict, ids)
+        )
+        if run.gradients:
+            _stamp(norms, run, forward.state)
     latest = norms
-    return bool(norms.accumulated)
+    return accumulates
+
+
+def _stamp(norms: Norms, run: Run, state: Sequence[Any]) -> None:
+    shared = False
+    for argument, address, version in run.gradients:
+        leaf = state[argument]
+        gradient = leaf.grad
+        if address == _ADDED_TO:
+            norms.accumulated.add(id(leaf))
+        elif type(gradient) is Tensor and not gradient.is_sparse:
+            now = gradient.data_ptr(), gradient._version
+            shared |= now != (address, version)
+            norms.stamps[id(leaf)] = (now == (address, version), *now)
+    program = run.program
+    keeps_on = shared and not is_distributed()  # DDP copies every gradient
+    program.backwards_to_stamp = math.inf if keeps_on else max(program.backwards_to_stamp - 1, 0)
 
 
 def forget() -> None:
-    global latest
-    latest = None
+    global latest, _wanted
+    latest, _wanted = None, False
 
 
 def is_untouched(norms: Norms, parameter: Tensor) -> bool:
     """Whether `.grad` shows no change since the backward ended. Not every change shows."""
+    global _wanted
+    _wanted = True
     stamp, gradient = norms.stamps.get(id(parameter)), parameter.grad
     if stamp is None or type(gradient) is not Tensor or gradient.is_sparse:
         return False

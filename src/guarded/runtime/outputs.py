@@ -1,22 +1,58 @@
-"""Take the verdict off the outputs of a graph."""
+"""Take the verdict off the outputs of a graph, and find the tensors in what a call returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from guarded.recording.runs import Run
 from guarded.recording.verdict import Verdict
 
+_DEEPEST = 8  # containers may hold themselves
+_PLAIN = frozenset((type(None), bool, int, float, str))
+
 
 def take_verdict(run: Run, outputs: Sequence[Any]) -> Sequence[Any]:
-    if not run.program.probes:
+    program = run.program
+    if not program.probes:
         return outputs
-    *rest, vector = outputs
+    vector = outputs[-1]
     if vector.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "a guarded graph cannot be captured with torch.cuda.graph, since no replay of it would "
             "be checked; use torch.compile(..., mode='reduce-overhead')"
         )
-    run.verdict = Verdict(vector.clone() if run.program.recycles_outputs else vector)
-    return rest
+    run.verdict = Verdict(vector.clone() if program.recycles_outputs else vector)
+    return outputs[:-1]
+
+
+def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+    """The tensors in nested sequences, mappings and dataclasses."""
+    if isinstance(value, (list, tuple)):
+        items = value
+    elif isinstance(value, Tensor):
+        return [value]
+    elif isinstance(value, Mapping):
+        items = list(value.values())
+    elif hasattr(type(value), "__dataclass_fields__"):
+        items = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    else:
+        return []
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif type(item) not in _PLAIN and depth < _DEEPEST:
+            found += tensors_in(item, depth + 1)
+    return found
+
+
+def tensors_of_result(result: Any) -> list[Tensor]:
+    """Also looks into a result that is an object of its own kind, such as a distribution."""
+    if isinstance(result, Tensor):
+        return [result]
+    found = tensors_in(result)
+    if found or isinstance(result, torch.nn.Module):
+        return found
+    return tensors_in(list(getattr(result, "__dict__", {}).values()))

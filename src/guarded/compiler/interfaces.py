@@ -1,0 +1,62 @@
+"""The private interfaces of torch that guarded stands on, and the error for one that has moved."""
+
+import importlib
+import inspect
+import operator
+from collections.abc import Mapping, Sequence
+
+import torch
+
+# By module: attributes, each followed by the parameters that it must take.
+RUNTIME = {
+    "torch": [
+        "_C._autograd._get_current_graph_task_keep_graph",
+        "_C._autograd._top_saved_tensors_default_hooks",
+        "_C._current_autograd_node",
+        "_C._current_graph_task_id",
+        "_C._dynamo.eval_frame.set_code_exec_strategy",
+        "_C._is_fwd_grad_enabled",
+        "autograd.Variable._execution_engine.queue_callback",
+        "nn.Module._call_impl self args kwargs",
+    ],
+    "torch._dynamo.backends.debugging": ["aot_eager fw_compiler bw_compiler", "boxed_nop"],
+    "torch._dynamo.compiled_autograd": ["in_compiled_autograd_region"],
+    "torch._dynamo.eval_frame": ["OptimizedModule", "_TorchDynamoContext", "innermost_fn"],
+    "torch._dynamo.symbolic_convert": ["tls"],
+    "torch._functorch._aot_autograd.descriptors": [
+        "BufferAOTInput",
+        "GradAOTOutput grad_of",
+        "InputMutationAOTOutput mutated_input",
+        "ParamAOTInput",
+        "PlainAOTInput idx",
+        "PlainAOTOutput idx",
+    ],
+    "torch._functorch.config": ["enable_autograd_cache", "enable_remote_autograd_cache"],
+}
+INDUCTOR = {
+    "torch": ["_TorchCompileInductorWrapper mode options", "compiler.config.cache_key_tag"],
+    "torch._inductor.codecache": [
+        "FxGraphCache._save_graph key compiled_graph example_inputs local remote_cache"
+    ],
+    "torch._inductor.compile_fx": ["compile_fx inner_compile config_patches", "compile_fx_inner"],
+    "torch._inductor.output_code": ["CompiledFxGraph.post_compile example_inputs graph_kwargs"],
+}
+
+
+def unsupported(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"guarded cannot find {what} in torch {torch.__version__}, so it cannot guard this model. "
+        "Upgrade guarded, or use a version of torch that it is tested on, from 2.11 to 2.13"
+    )
+
+
+def require(interfaces: Mapping[str, Sequence[str]]) -> None:
+    for module, entries in interfaces.items():
+        for name, *parameters in map(str.split, entries):
+            try:
+                found = operator.attrgetter(name)(importlib.import_module(module))
+            except (ImportError, AttributeError) as error:
+                raise unsupported(f"{module}.{name}") from error
+            for parameter in parameters:
+                if parameter not in inspect.signature(found).parameters:
+                    raise unsupported(f"the parameter {parameter!r} of {module}.{name}")
