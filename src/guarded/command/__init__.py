@@ -1,0 +1,1 @@
+"""What the subcommands of `guarded` do. cli.py reads their arguments."""

@@ -1,0 +1,41 @@
+"""`guarded replay`."""
+
+import json
+import re
+import sys
+
+from guarded.command.progress import progress
+from guarded.fault import Fault
+from guarded.faultfiles.loading import NotReproduced, open_fault
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def replay(path: str, as_json: bool, quiet: bool) -> int:
+    with progress(f"reading {path}", quiet) as report:
+        saved = open_fault(path, report)
+    try:
+        with progress("replaying", quiet):
+            fault = saved.replay()
+    except NotReproduced as reason:
+        fault, problem = saved.fault, f"not replayed, so this is the saved report: {reason}"
+    else:
+        same = not saved.fault.exact or _blame(fault) == _blame(saved.fault)
+        problem = "" if same else f"the replay blames another place than the run did: {saved.fault}"
+    if as_json:
+        print(json.dumps({"reproduced": not problem, "fault": fault.to_dict()}), flush=True)
+    else:
+        print(_printable(str(fault)), flush=True)
+    if problem or not quiet:
+        print(f"guarded: {_printable(problem) or 'reproduced on the CPU'}", file=sys.stderr)
+    return 1 if problem else 0
+
+
+def _blame(fault: Fault) -> object:
+    return fault.phase, fault.kind, fault.op, fault.file, fault.line
+
+
+def _printable(text: str) -> str:
+    """Text from a file must not steer the terminal, nor fail in its encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return _CONTROL.sub("?", text).encode(encoding, "backslashreplace").decode(encoding)

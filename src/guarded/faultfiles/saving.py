@@ -1,0 +1,104 @@
+"""Write a fault to a file, within limits, without ever stopping training."""
+
+import contextlib
+import dataclasses
+import itertools
+import linecache
+import logging
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from guarded.blame import faults
+from guarded.fault import Fault
+from guarded.faultfiles import container, records
+from guarded.faultfiles.tensors import TensorTable, Unsavable
+from guarded.options import Options
+from guarded.recording.runs import Batch
+
+log = logging.getLogger("guarded")
+
+_ABANDONED_AFTER = 3600  # seconds without a write, for the partial file of a killed process
+
+
+def save_fault(
+    folder: str | os.PathLike[str], batch: Batch | None, sink: records.Sink | None, fault: Fault
+) -> Fault:
+    """The fault, with a row that names its file or says why there is none. Never raises."""
+    try:
+        row = _save(Path(folder).expanduser().absolute(), batch, sink, fault)
+    except Exception as error:
+        log.debug("saving a fault failed", exc_info=True)
+        row = f"no: writing to {os.fspath(folder)} failed: {error}"
+    return dataclasses.replace(fault, details=(*fault.details, ("saved", row)))
+
+
+def _save(folder: Path, batch: Batch | None, sink: records.Sink | None, fault: Fault) -> str:
+    options = sink[0].program.options if sink else Options()
+    folder.mkdir(parents=True, exist_ok=True)
+    ours = f"fault-step*-rank{fault.rank}.guarded"
+    _remove_abandoned(folder, ours)
+    if (count := len(list(folder.glob(ours)))) >= getattr(options, "max_fault_files", 8):
+        return f"no: {folder} holds {count} from this rank; delete some, or raise max_fault_files"
+    path = _free_name(folder, fault)
+    header = _header(fault)
+    try:
+        if batch is None or sink is None or sink[0].own_fault() is not None:
+            raise Unsavable("no guarded graph holds the fault")
+        _write_whole(path, header, batch, sink)
+        return str(path)
+    except Unsavable as error:
+        reason = str(error)
+    except Exception as error:  # as from a full disk, which may still have room for the report
+        log.debug("saving the tensors of a fault failed", exc_info=True)
+        reason = f"saving the tensors failed: {error!r:.200}"
+    container.write(path, container.encode_manifest({**header, "not_replayable": reason}), ())
+    return f"{path} (the report only: {reason})"
+
+
+def _write_whole(path: Path, header: dict[str, Any], batch: Batch, sink: records.Sink) -> None:
+    run, probe, _ = sink
+    origin = faults.find_origin(batch, run, probe)
+    if not origin.replays:
+        raise Unsavable(origin.caveat or "it could not be replayed")
+    tensors = TensorTable()
+    with faults.plain_eager():
+        record = records.encode(batch, sink, origin.replays, tensors)
+    manifest = container.encode_manifest({**header, "record": record, "tensors": tensors.entries})
+    # An upper bound: the manifest is stored compressed, and each member has two headers.
+    size = tensors.size + len(manifest) + 200 * (len(tensors.entries) + 2)
+    if size > getattr(run.program.options, "max_fault_bytes", 2**32):
+        raise Unsavable(f"a replay needs {size:,} bytes; raise max_fault_bytes")
+    if 2 * size > shutil.disk_usage(path.parent).free:  # the next checkpoint matters more
+        raise Unsavable(f"a replay needs {size:,} bytes, over half of what is free on the disk")
+    container.write(path, manifest, tensors.members())
+
+
+def _header(fault: Fault) -> dict[str, Any]:
+    places = [(fault.file, fault.line)] if fault.file and fault.line else []
+    return {
+        "torch": str(torch.__version__),
+        "fault": fault.to_dict(),
+        "source_lines": [
+            [file, line, linecache.getline(file, line).strip()]
+            for file, line in dict.fromkeys([*places, *fault.suspects])
+        ],
+    }
+
+
+def _free_name(folder: Path, fault: Fault) -> Path:
+    """A resumed run may fail at the same step again."""
+    suffixes = (f".{number}" if number else "" for number in itertools.count())
+    paths = (folder / f"fault-step{fault.step}{s}-rank{fault.rank}.guarded" for s in suffixes)
+    return next(path for path in paths if not path.exists())
+
+
+def _remove_abandoned(folder: Path, pattern: str) -> None:
+    for partial in folder.glob(f".{pattern}.*.part"):
+        with contextlib.suppress(OSError):
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER:
+                partial.unlink()

@@ -1,0 +1,255 @@
+"""Read a run log, also one that was cut off, or saved again by an editor."""
+
+import array
+import codecs
+import dataclasses
+import gzip
+import io
+import json
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from guarded.runlog import lines
+
+Progress = Callable[[int, int], None]
+
+_ROWS_PER_BLOCK = 4096
+_MOST_LINES_PER_RECORD = 100_000
+_PADDING = " \t\r\n\0\x1a\ufeff\u00a0,"  # a crash leaves zeros; a joined file, byte order marks
+
+
+class RunLogError(ValueError):
+    """Says why a file cannot be read as a run log."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    first: int
+    text: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoggedFault:
+    step: int
+    rank: int
+    headline: str
+    module: str | None
+    module_type: str | None
+    exact: bool
+    details: tuple[tuple[str, str], ...]
+    sources: tuple[Source, ...]
+    near: int | None  # the index of a step of the same attempt; None for another rank's log
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """The module norms of consecutive steps."""
+
+    first: int
+    modules: list[int]  # into History.modules
+    norms: NDArray[np.float32]
+
+
+@dataclasses.dataclass
+class History:
+    """One entry for each step, in the order of the file. A resumed run may repeat step numbers."""
+
+    steps: "array.array[int]" = dataclasses.field(default_factory=lambda: array.array("q"))
+    loss: "array.array[float]" = dataclasses.field(default_factory=lambda: array.array("d"))
+    norm: "array.array[float]" = dataclasses.field(default_factory=lambda: array.array("d"))
+    clip: "array.array[float]" = dataclasses.field(default_factory=lambda: array.array("d"))
+    has_loss: bytearray = dataclasses.field(default_factory=bytearray)
+    skipped: bytearray = dataclasses.field(default_factory=bytearray)
+    modules: dict[str, int] = dataclasses.field(default_factory=dict)
+    blocks: list[Block] = dataclasses.field(default_factory=list)
+    faults: list[LoggedFault] = dataclasses.field(default_factory=list)
+    starts: list[int] = dataclasses.field(default_factory=list)  # the index of each first step
+    time: str | None = None
+    lost: int = 0
+    unreadable: list[int] = dataclasses.field(default_factory=list)  # line numbers
+    cut_off: bool = False
+
+
+def read_log(path: str, progress: Progress, faults_only: bool = False) -> History:
+    reader = _Reader(path)
+    with open(path, "rb") as file:
+        size, head = os.fstat(file.fileno()).st_size, file.peek(512)[:512]
+        if head.startswith(b"PK\x03\x04"):
+            ours = b"guarded-fault" in head
+            what = "a fault file, which `guarded replay` opens" if ours else "a ZIP archive"
+            raise RunLogError(f"{path} is not a run log: it is {what}")
+        stream: Any = gzip.GzipFile(fileobj=file) if head.startswith(b"\x1f\x8b") else file
+        text = io.TextIOWrapper(stream, _encoding_of(head), errors="replace")
+        try:
+            for count, (number, record) in enumerate(_records(text, faults_only)):
+                reader.take(number, record)
+                if size and count % 4096 == 0:
+                    progress(file.tell(), size)
+        except (EOFError, zlib.error):
+            reader.history.cut_off = True
+    return reader.finish()
+
+
+def _encoding_of(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return {b"{\0": "utf-16-le", b"\0{": "utf-16-be"}.get(head[:2], "utf-8-sig")
+
+
+def _records(text: Iterable[str], faults_only: bool) -> Iterator[tuple[int, Any]]:
+    """Each record after its line number; None for one that is not JSON."""
+    decode = json.JSONDecoder().raw_decode
+    spread: list[str] = []  # a record that an editor has formatted over many lines
+    closing, opened = "", 0
+    for number, line in enumerate(text, start=1):
+        rest = line.strip(_PADDING)
+        if spread and (rest.startswith('{"type"') or len(spread) > _MOST_LINES_PER_RECORD):
+            yield opened, None
+            spread = []
+        if spread:
+            spread.append(line)
+            if line.rstrip(_PADDING) != closing:
+                continue
+            rest, spread = "".join(spread).strip(_PADDING), []
+        elif rest == "{":
+            spread, opened = [line], number
+            closing = line.rstrip().lstrip("\ufeff").replace("{", "}")
+            continue
+        elif rest in ("[", "]") or (faults_only and rest.startswith('{"type":"step"')):
+            continue
+        while rest:
+            try:
+                record, end = decode(rest)
+            except (ValueError, RecursionError):
+                # Another record may follow a cut one on its line.
+                record, end = None, max(0, rest.find('{"type"', 1)) or len(rest)
+            for item in record if isinstance(record, list) else (record,):
+                yield number, item
+            rest = rest[end:].lstrip(_PADDING)
+    if spread:
+        yield opened, None
+
+
+class _Reader:
+    def __init__(self, path: str) -> None:
+        self.path, self.history = path, History()
+        self.columns: list[int] | None = None
+        self.norms = array.array("f")
+        self.rows = 0
+        self.understood = 0
+        self.ends_badly = False
+
+    def take(self, number: int, record: Any) -> None:
+        try:
+            kind = record["type"]
+            if kind == "step":
+                self._step(record)
+            elif kind == "modules":
+                self._modules([str(name) for name in record["names"]])
+            elif kind == "fault":
+                self._fault(record)
+            elif kind == "start":
+                self._start(record)
+            elif kind == "lost":
+                self.history.lost += int(record["count"])
+            else:
+                return  # a later release may add kinds that can be left out
+        except RunLogError:
+            raise
+        except (LookupError, TypeError, ValueError, OverflowError, AttributeError):
+            self.history.unreadable.append(number)
+            self.ends_badly = record is None
+        else:
+            self.understood += 1
+            self.ends_badly = False
+
+    def finish(self) -> History:
+        self._close_block()
+        history = self.history
+        if not self.understood:
+            found = "none of its lines is a record of one" if history.unreadable else "it is empty"
+            raise RunLogError(
+                f"{self.path} is not a run log: {found}; "
+                "guarded.protect(optimizer, run_log=...) writes one"
+            )
+        if self.ends_badly:
+            history.cut_off = True
+            history.unreadable.pop()
+        return history
+
+    def _start(self, record: dict[str, Any]) -> None:
+        if record["format"] != lines.FORMAT:
+            raise ValueError(record["format"])
+        if int(record["version"]) > lines.VERSION:
+            raise RunLogError(
+                f"{self.path} has format version {record['version']}, which is newer than this "
+                f"guarded reads ({lines.VERSION}); upgrade with `pip install -U torch-guarded`"
+            )
+        self.history.starts.append(len(self.history.steps))
+        self.history.time = self.history.time or str(record.get("time", ""))
+
+    def _modules(self, names: list[str]) -> None:
+        self._close_block()
+        known = self.history.modules
+        self.columns = [known.setdefault(name, len(known)) for name in names]
+
+    def _step(self, record: dict[str, Any]) -> None:
+        step, loss, skipped = int(record["step"]), record["loss"], record["skipped"]
+        value = math.nan if loss is None else float(loss)
+        norm, clip = float(record["norm"]), float(record["clip"])
+        if skipped not in (True, False) or abs(step) > 2**50:
+            raise ValueError(record)
+        try:
+            norms = array.array("f", record["norms"])
+        except TypeError:
+            norms = array.array("f", [float(norm or 0) for norm in record["norms"]])
+        if self.columns is None or len(norms) != len(self.columns):  # the names' line is gone
+            self._modules([f"(unnamed module {index})" for index in range(len(norms))])
+        history = self.history
+        history.steps.append(step)
+        history.loss.append(value)
+        history.has_loss.append(loss is not None)
+        history.norm.append(norm)
+        history.clip.append(clip)
+        history.skipped.append(bool(skipped))
+        self.norms += norms
+        self.rows += 1
+        if self.rows == _ROWS_PER_BLOCK:
+            self._close_block()
+
+    def _close_block(self) -> None:
+        if self.rows and self.columns:
+            norms = np.array(self.norms, np.float32).reshape(self.rows, -1)
+            first = len(self.history.steps) - self.rows
+            self.history.blocks.append(Block(first, self.columns, norms))
+        self.norms, self.rows = array.array("f"), 0
+
+    def _fault(self, record: dict[str, Any]) -> None:
+        fault, count = record["fault"], len(self.history.steps)
+        sources = [
+            Source(str(s["file"]), int(s["line"]), int(s["first"]), tuple(map(str, s["text"])))
+            for s in record["sources"]
+        ]
+        self.history.faults.append(
+            LoggedFault(
+                step=int(fault["step"]),
+                rank=int(fault["rank"]),
+                headline=record["report"].partition("\n  ")[0],
+                module=None if fault["module"] is None else str(fault["module"]),
+                module_type=fault.get("module_type") and str(fault["module_type"]),
+                exact=bool(fault["exact"]),
+                details=tuple((str(label), str(text)) for label, text in fault["details"]),
+                sources=tuple(sources),
+                near=count if self.history.starts[-1:] == [count] else count - 1,
+            )
+        )
