@@ -7,13 +7,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from guarded.compiler import frames, inner
-from guarded.compiler.signature import graph_break_of, read_arguments
+from guarded.compiler import compiled_autograd, frames, inner, interfaces
+from guarded.compiler.signature import graph_break_of, read_arguments, read_held
 from guarded.fault import Fault
 from guarded.guarding import Guard
 from guarded.options import Level, Options, split_options
 from guarded.passes.graphs import require_graph_module
 from guarded.passes.uninitialised import fill_uninitialised
+from guarded.runtime.backward import warn_of_compiled_autograd
 from guarded.runtime.forward import around_graph
 
 
@@ -35,21 +36,30 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         require_graph_module(gm, "the guarded backend")
+        interfaces.require(interfaces.RUNTIME)
         frames.require_known_frames()
         changes, theirs = split_options(options or {})
         ours = self.options.updated(changes)
+        settings = None
+        if ours.inner == "inductor":
+            settings = inner.inductor_settings(mode, theirs)
+        elif mode or theirs:
+            raise ValueError(f"{mode or next(iter(theirs))!r} is for Inductor, not for aot_eager")
+        if any(isinstance(value, list | tuple | dict) for value in example_inputs):
+            if not compiled_autograd.is_running():
+                raise TypeError("the guarded backend needs a graph that takes no containers")
+            warn_of_compiled_autograd()
+            return inner.compile_unguarded(gm, example_inputs, settings)  # type: ignore[no-any-return]
         if ours.uninitialised is not None:
             for module in gm.modules():
                 if isinstance(module, GraphModule):
                     fill_uninitialised(module, ours.uninitialised)
-        arguments = read_arguments(gm, example_inputs)
+        state, held = read_held(gm)
+        arguments = [*read_arguments(gm, example_inputs), *state]
         guard = Guard(ours, arguments, graph_break_of(gm), frames.resumed_at())
-        if ours.inner == "inductor":
-            settings = inner.inductor_settings(mode, theirs)
-            return around_graph(inner.compile_with_inductor(gm, example_inputs, guard, settings))
-        if mode or theirs:
-            raise ValueError(f"{mode or next(iter(theirs))!r} is for Inductor, not for aot_eager")
-        return around_graph(inner.compile_with_aot_eager(gm, example_inputs, guard))
+        if settings is None:
+            return around_graph(inner.compile_with_aot_eager(gm, example_inputs, guard), held)
+        return around_graph(inner.compile_with_inductor(gm, example_inputs, guard, settings), held)
 
     def reset(self) -> None:
         """Called by torch.compiler.reset."""
@@ -69,6 +79,8 @@ def backend(
     ignore: str | Sequence[str] = (),
     dump_dir: str | os.PathLike[str] | None = None,
     fault_dir: str | os.PathLike[str] | None = None,
+    max_fault_files: int = Options.max_fault_files,
+    max_fault_bytes: int = Options.max_fault_bytes,
     uninitialised: str | None = None,
     **unknown: Any,
 ) -> Backend:
@@ -85,6 +97,8 @@ def backend(
         ignore: patterns of module names. Faults born in or under these are not reported.
         dump_dir: a folder to write each probed graph to.
         fault_dir: a folder to save faults in, for `guarded replay`.
+        max_fault_files: the most faults to save there.
+        max_fault_bytes: the most bytes that they may take.
         uninitialised: "nan" or "zero", to fill what `torch.empty` returns.
 
     >>> log = torch.compile(torch.log, backend=guarded.backend(inner="aot_eager"))

@@ -6,9 +6,10 @@ import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from guarded.blame.names import relative_name
 from guarded.compiler import inner
@@ -25,6 +26,15 @@ _SMALL_TANGENT = 4096
 _dumps = itertools.count()
 
 
+class Record(NamedTuple):
+    """What the runtime needs of a graph. The compile cache stores it."""
+
+    gm: GraphModule  # without the probes
+    probes: Sequence[Probe]
+    backward: bool
+    trains: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Guard:
     """The hook for the graphs of one compiled function."""
@@ -37,9 +47,13 @@ class Guard:
     def __call__(
         self, gm: GraphModule, compile: inner.Compile, *, backward: bool, recycles_outputs: bool
     ) -> inner.Boxed:
+        probed, added, record = self.probe(gm, backward)
+        return self.wrap(record, compile(probed, added), recycles_outputs)
+
+    def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Record]:
         # The compiler changes the graph that it is given, and so do we.
         clean, probed = inner.copy_of(gm), inner.copy_of(gm)
-        signature = read_signature(clean, backward)
+        signature = read_signature(clean, backward, self.arguments)
         trains = not backward and has_backward(clean)
         probes = plan_probes(clean.graph, self._ends(clean, signature, trains), self.options.level)
         if probes:
@@ -48,22 +62,29 @@ class Guard:
         if self.options.dump_dir is not None:
             kind = "backward" if backward else "forward" if trains else "inference"
             dump(probed, probes, self.options.dump_dir, kind)
+        return probed, 1 if probes else 0, Record(clean, probes, backward, trains)
+
+    def wrap(self, record: Record, compiled: inner.Boxed, recycles_outputs: bool) -> inner.Boxed:
         program = Program(
-            clean,
-            signature,
-            probes,
+            record.gm,
+            read_signature(record.gm, record.backward, self.arguments),
+            record.probes,
             self.options,
-            backward=backward,
-            trains=trains,
+            backward=record.backward,
+            trains=record.trains,
             arguments=self.arguments,
             graph_break=self.graph_break,
             resumed_at=self.resumed_at,
             recycles_outputs=recycles_outputs,
         )
-        compiled = compile(probed, added=1 if probes else 0)
-        return inner.boxed(
-            functools.partial(run_backward if backward else run_forward, program, compiled)
-        )
+        run = run_backward if record.backward else run_forward
+        return inner.boxed(functools.partial(run, program, compiled))
+
+    def cache_key(self) -> str | None:
+        options = self.options
+        if options.dump_dir is not None:
+            return None
+        return repr((options.level, options.loss_scaling, sorted(options.ignore), self.arguments))
 
     def _ends(self, gm: GraphModule, signature: Signature, trains: bool) -> Ends:
         # With gradients, only a loss matters. But a scaler hides bad gradients, so in float16 the
@@ -85,11 +106,21 @@ class Guard:
                 if self.arguments[index].is_state and not self._ignores(index)
             ],
             gradients=signature.gradients,
-            data=[*data, *small_tangents],
+            data=_on_the_device(gm, [*data, *small_tangents]),
         )
 
     def _ignores(self, index: int) -> bool:
         return self.options.ignores(relative_name(self.arguments[index].source))
+
+
+def _on_the_device(gm: GraphModule, nodes: list[Node]) -> list[Node]:
+    """A reading that had to be copied from the host would split a CUDA graph."""
+
+    def is_elsewhere(node: Node) -> bool:
+        value = node.meta.get("val")
+        return isinstance(value, torch.Tensor) and value.device.type != "cpu"
+
+    return list(filter(is_elsewhere, nodes)) if any(map(is_elsewhere, gm.graph.nodes)) else nodes
 
 
 def _uses_float16(gm: GraphModule) -> bool:

@@ -12,6 +12,8 @@ from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _make_graph_module
 
+from guarded.compiler import interfaces
+
 Boxed = Callable[[list[Any]], Any]
 
 
@@ -22,9 +24,13 @@ class Compile(Protocol):
 
 
 class Hook(Protocol):
-    def __call__(
-        self, gm: GraphModule, compile: Compile, *, backward: bool, recycles_outputs: bool
-    ) -> Boxed: ...
+    def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Any]:
+        """The graph to compile, how many outputs it has gained, and a record for `wrap`."""
+
+    def wrap(self, record: Any, compiled: Boxed, recycles_outputs: bool) -> Boxed: ...
+
+    def cache_key(self) -> str | None:
+        """All that `probe` depends on beside the graph, or None if it must see every graph."""
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,33 +41,78 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str,
 def compile_with_inductor(
     gm: GraphModule, example_inputs: Sequence[Any], hook: Hook, settings: dict[str, Any]
 ) -> Callable[..., Any]:
+    interfaces.require(interfaces.INDUCTOR)
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.output_code import CompiledFxGraph
+
+    from guarded.compiler import cache
+
+    described = hook.cache_key()
+    freezes = settings.get("freezing", config.freezing)
+    caches = described is not None and not freezes and not functorch_config.bundled_autograd_cache
+    key = cache.key_of(gm, described or "")
+    wrapped = False
+
+    def wrap(record: Any, compiled: Any, kwargs: dict[str, Any]) -> Any:
+        nonlocal wrapped
+        wrapped = True
+        recycles_outputs = bool(kwargs.get("cudagraphs"))  # off by now if the graph is unfit
+        if not isinstance(compiled, CompiledFxGraph):
+            return hook.wrap(record, compiled, recycles_outputs)
+        # Inductor goes on to ask this object how the graph was partitioned for CUDA graphs.
+        assert compiled.current_callable is not None
+        compiled.current_callable = hook.wrap(record, compiled.current_callable, recycles_outputs)
+        return compiled
 
     def inner_compile(part: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        return hook(
-            part,
-            functools.partial(_lower, inputs=inputs, kwargs=kwargs),
-            backward=kwargs.get("is_backward", False),
-            recycles_outputs=bool(kwargs.get("cudagraphs")),
-        )
+        probed, added, record = hook.probe(part, kwargs.get("is_backward", False))
+        compiled = _lower(probed, added, inputs, kwargs)
+        if isinstance(compiled, CompiledFxGraph):
+            cache.store(compiled, key if caches else None, record)
+        return wrap(record, compiled, kwargs)
 
-    with _without_autograd_cache():
+    with cache.keyed(gm, key, wrap), _autograd_cache(caches):
         compiled: Any = compile_fx(
             gm, example_inputs, inner_compile=inner_compile, config_patches=settings
         )
+    if not wrapped:
+        raise interfaces.unsupported("the graphs that Inductor compiles")
     return compiled  # type: ignore[no-any-return]
 
 
 def compile_with_aot_eager(
     gm: GraphModule, example_inputs: Sequence[Any], hook: Hook
 ) -> Callable[..., Any]:
-    def compiler(backward: bool) -> Callable[..., Any]:
-        return lambda part, _: hook(part, run_as_is, backward=backward, recycles_outputs=False)
+    wrapped = False
 
-    with _without_autograd_cache():
-        return aot_eager(
-            gm, list(example_inputs), fw_compiler=compiler(False), bw_compiler=compiler(True)
+    def compile_part(backward: bool, part: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        nonlocal wrapped
+        wrapped = True
+        probed, added, record = hook.probe(part, backward)
+        return hook.wrap(record, run_as_is(probed, added), False)
+
+    with _autograd_cache(False), functorch_config.patch(force_autograd_cache=False):
+        compiled = aot_eager(
+            gm,
+            list(example_inputs),
+            fw_compiler=functools.partial(compile_part, False),
+            bw_compiler=functools.partial(compile_part, True),
         )
+    if not wrapped:
+        raise interfaces.unsupported("the graphs that AOTAutograd makes")
+    return compiled
+
+
+def compile_unguarded(
+    gm: GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any] | None
+) -> Any:
+    """With Inductor, or with aot_eager if there are no settings for it."""
+    if settings is None:
+        return aot_eager(gm, list(example_inputs))
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(gm, example_inputs, config_patches=settings)
 
 
 def run_as_is(gm: GraphModule, added: int) -> Boxed:
@@ -107,13 +158,13 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
-def _without_autograd_cache() -> Any:
-    """A hit would skip the hook and hand back unguarded code. Inductor's own cache still serves:
-    its key is the graph with the probes in it."""
-    return functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+def _autograd_cache(local: bool) -> Any:
+    """The entries that `cache` writes are on this machine only."""
+    enabled = local and functorch_config.enable_autograd_cache
+    return functorch_config.patch(enable_autograd_cache=enabled, enable_remote_autograd_cache=False)
 
 
-def _lower(gm: GraphModule, added: int, *, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Boxed:
+def _lower(gm: GraphModule, added: int, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx_inner
 
     try:

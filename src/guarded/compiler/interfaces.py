@@ -31,12 +31,18 @@ RUNTIME = {
         "PlainAOTInput idx",
         "PlainAOTOutput idx",
     ],
-    "torch._functorch.config": ["enable_autograd_cache", "enable_remote_autograd_cache"],
+    "torch._functorch.config": [
+        "bundled_autograd_cache",
+        "enable_autograd_cache",
+        "enable_remote_autograd_cache",
+        "force_autograd_cache",
+    ],
 }
 INDUCTOR = {
-    "torch": ["_TorchCompileInductorWrapper mode options", "compiler.config.cache_key_tag"],
+    "torch": ["_TorchCompileInductorWrapper mode options"],
     "torch._inductor.codecache": [
-        "FxGraphCache._save_graph key compiled_graph example_inputs local remote_cache"
+        "FxGraphCache._get_tmp_dir_for_key",
+        "FxGraphCache._write_to_local_cache key content",
     ],
     "torch._inductor.compile_fx": ["compile_fx inner_compile config_patches", "compile_fx_inner"],
     "torch._inductor.output_code": ["CompiledFxGraph.post_compile example_inputs graph_kwargs"],

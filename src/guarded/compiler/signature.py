@@ -2,13 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd import descriptors
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
+
+from guarded.compiler.interfaces import unsupported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +49,12 @@ def is_backward_graph(gm: GraphModule) -> bool:
     )
 
 
-def read_signature(gm: GraphModule, backward: bool) -> Signature:
+def read_signature(
+    gm: GraphModule, backward: bool, described: Sequence[Argument] = ()
+) -> Signature:
     if not is_from_aot_autograd(gm):
-        raise RuntimeError(
-            f"guarded cannot tell what this graph's outputs are under torch {torch.__version__}; "
-            "use a version of torch that guarded supports"
-        )
+        raise unsupported("what the outputs of a graph stand for")
+    held = {argument.source: index for index, argument in enumerate(described)}
     inputs = gm.graph.find_nodes(op="placeholder")
     output = gm.graph.output_node()
     outputs = [
@@ -62,7 +64,9 @@ def read_signature(gm: GraphModule, backward: bool) -> Signature:
     ]
 
     def outputs_of(kind: type) -> list[tuple[int, Node]]:
-        found = [(_index(desc), node) for desc, node in outputs if isinstance(_outer(desc), kind)]
+        found = [
+            (_index(desc, held), node) for desc, node in outputs if isinstance(_outer(desc), kind)
+        ]
         return [(index, node) for index, node in found if index is not None]
 
     if backward:
@@ -72,7 +76,7 @@ def read_signature(gm: GraphModule, backward: bool) -> Signature:
             gradients=outputs_of(descriptors.GradAOTOutput),
             saved=[node for node in inputs if node not in tangents],
         )
-    indices = {node: _index(node.meta.get("desc")) for node in inputs}
+    indices = {node: _index(node.meta.get("desc"), held) for node in inputs}
     arguments = {node: index for node, index in indices.items() if index is not None}
     copied = [
         (arguments[node.args[0]], node.args[1])
@@ -102,6 +106,16 @@ def read_arguments(gm: GraphModule, example_inputs: Sequence[Any]) -> list[Argum
         is_state = isinstance(value, torch.nn.Parameter) or (is_buffer and not value.requires_grad)
         arguments.append(Argument(source, is_tensor, is_state, is_tensor and value.requires_grad))
     return arguments
+
+
+def read_held(gm: GraphModule) -> tuple[list[Argument], list[torch.Tensor]]:
+    """The parameters and buffers that a graph holds itself, as one from `symbolic_trace` does."""
+    named = [
+        *gm.named_parameters(remove_duplicate=False),
+        *gm.named_buffers(remove_duplicate=False),
+    ]
+    arguments = [Argument(name, True, True, tensor.requires_grad) for name, tensor in named]
+    return arguments, [tensor for _, tensor in named]
 
 
 def graph_break_of(gm: GraphModule) -> list[tuple[str, int]]:
@@ -140,17 +154,19 @@ def _outer(desc: Any) -> Any:
     return desc
 
 
-def _index(desc: Any) -> int | None:
+def _index(desc: Any, held: Mapping[str, int]) -> int | None:
     desc = _outer(desc)
     if isinstance(desc, descriptors.PlainAOTInput | descriptors.PlainAOTOutput):
         return desc.idx
+    if isinstance(desc, descriptors.ParamAOTInput | descriptors.BufferAOTInput):
+        return held.get(desc.target)
     for field in ("grad_of", "mutated_input", "base_of"):
         if hasattr(desc, field):
-            return _index(getattr(desc, field))
-    return _index(desc.bases[0]) if hasattr(desc, "bases") else None
+            return _index(getattr(desc, field), held)
+    return _index(desc.bases[0], held) if hasattr(desc, "bases") else None
 
 
 def _result_index(tangent: Any) -> int:
     output = _outer(getattr(_outer(tangent), "output", None))
-    index = None if isinstance(output, descriptors.InputMutationAOTOutput) else _index(output)
+    index = None if isinstance(output, descriptors.InputMutationAOTOutput) else _index(output, {})
     return -1 if index is None else index

@@ -71,10 +71,15 @@ def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[An
     return outputs
 
 
+@frames.never_traced
 def taken_by_compiled_autograd(node: Any) -> None:
     forward = run_of(node)
     if forward is not None:
         forward.had_backward = forward.step.finished = True
+    warn_of_compiled_autograd()
+
+
+def warn_of_compiled_autograd() -> None:
     warnings.warn(
         "guarded: compiled autograd runs this backward in a graph of its own, where no gradient is "
         "probed. The forward is still guarded. To judge the gradients, use "
@@ -98,7 +103,7 @@ def forget() -> None:
 @frames.never_traced  # a compiled training step calls backward with Dynamo switched on
 def _graph_is_done(number: int) -> None:
     runs = _open.get(number)
-    if runs and _is_idle() and are_clean(runs) and not _is_nested():
+    if runs and pending.is_idle() and are_clean(runs) and not _is_nested():
         del _open[number]
         fused_norms.remember(runs)
         for run in runs:
@@ -108,10 +113,6 @@ def _graph_is_done(number: int) -> None:
     else:
         # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
         engine.queue_callback(partial(_end, number))
-
-
-def _is_idle() -> bool:
-    return not pending._batches and not pending._owners
 
 
 def _is_nested() -> bool:

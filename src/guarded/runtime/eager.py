@@ -17,7 +17,10 @@ from guarded.recording.verdict import Verdict
 
 
 def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
-    program = _identity(name)(options)
+    try:
+        program = _identity(name, options)
+    except TypeError:  # `on_fault` is a callable that cannot be hashed
+        program = _identity.__wrapped__(name, options)
     run = Run(program, step, keep(program, [value], step.bytes), state=[None])
     run.links[0] = Link(weakref.ref(value), value.grad_fn, from_caller=False)
     run.verdict = Verdict(readings.pack([readings.peak(value)]))
@@ -26,15 +29,15 @@ def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
     return run
 
 
-@functools.cache
-def _identity(name: str) -> "functools.partial[Program]":
+@functools.lru_cache(maxsize=64)
+def _identity(name: str, options: Options) -> Program:
     graph = Graph()
     node = graph.placeholder(name)
     graph.output((node,))
-    return functools.partial(
-        Program,
+    return Program(
         GraphModule({}, graph),
         Signature(arguments={node: 0}, results=[(0, node)]),
         [Probe(node.name, Role.RESULT, 0)],
+        options,
         arguments=[Argument(f"L['{name}']")],
     )

@@ -84,7 +84,7 @@ def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> C
         finally:
             _thread.arguments = None
         call = _thread.call
-        if call is not None and call.runs:
+        if call is not None and call.runs and isinstance(results, (list, tuple)):
             call.runs[-1].outputs = [ref(r) if isinstance(r, Tensor) else None for r in results]
         return results
 
