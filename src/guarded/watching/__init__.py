@@ -1,0 +1,1 @@
+"""Probes around a module that does not compile."""

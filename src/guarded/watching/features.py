@@ -1,0 +1,161 @@
+"""Find the tensors in what a module takes or returns, and read each feature of them."""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guarded.passes import readings
+from guarded.passes.values import can_be_non_finite
+from guarded.watching import sharding
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The features of one tensor: slices of these widths along `dim`, or else all of it."""
+
+    names: Sequence[str]
+    widths: Sequence[int] = ()
+    dim: int = 0
+
+
+Visit = Callable[[Tensor, Layout], Tensor]
+
+
+def find(value: Any) -> list[tuple[Tensor, Layout]]:
+    """The floating tensors in a value, in the order in which `rebuild` visits them."""
+    found = []
+
+    def note(tensor: Tensor, layout: Layout) -> Tensor:
+        found.append((tensor, layout))
+        return tensor
+
+    rebuild(value, note)
+    return found
+
+
+def rebuild(value: Any, visit: Visit, path: str = "") -> Any:
+    """Replace each floating tensor. A container is copied only if something in it changes."""
+    if isinstance(value, Tensor):
+        return visit(value, Layout([path or "output"])) if can_be_non_finite(value) else value
+    if isinstance(value, nn.Module | torch.fx.Proxy | type) or sharding.is_awaitable(value):
+        return value
+    if isinstance(value, Mapping):
+        return _rebuild_mapping(value, visit, path)
+    if isinstance(value, list | tuple):
+        names = getattr(value, "_fields", range(len(value)))
+        items = [
+            rebuild(item, visit, _join(path or ("" if isinstance(name, str) else "output"), name))
+            for name, item in zip(names, value, strict=True)
+        ]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return _rebuild_object(value, visit, path)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The elements on this rank as a dense view. Not coalesced: on a GPU that would wait."""
+    tensor = tensor.detach()
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_sparse:
+        return tensor._values()
+    return tensor.values() if tensor.is_nested or tensor.layout is not torch.strided else tensor
+
+
+def read(found: Sequence[tuple[Tensor | None, Layout]], device: torch.device) -> Tensor:
+    """One vector with the largest magnitude of each feature: NaN if it holds one."""
+    dtype = readings.widest_dtype(device)
+    parts = [
+        part.to(device, dtype, non_blocking=True)
+        for tensor, layout in found
+        for part in _peaks(tensor, layout, device)
+    ]
+    return torch.cat(parts)
+
+
+def _peaks(tensor: Tensor | None, layout: Layout, device: torch.device) -> list[Tensor]:
+    elements = None if tensor is None else stored(tensor)
+    if elements is None or not elements.numel():
+        return [torch.zeros(len(layout.names), device=device)]
+    assert tensor is not None
+    if not layout.widths or tensor.layout is not torch.strided:
+        peak = readings.peak(elements)
+        assert peak is not None
+        return [peak.expand(len(layout.names))]
+    columns = readings.real_elements(elements).abs().movedim(layout.dim, 0)
+    if columns.dim() > 1:
+        columns = columns.amax(tuple(range(1, columns.dim())))
+    parts, start = [], 0
+    for width, group in itertools.groupby(layout.widths):  # one kernel for features of one width
+        count = len(list(group))
+        block = columns[start : start + count * width].reshape(count, width)
+        parts.append(block.amax(1) if width else block.new_zeros(count))
+        start += count * width
+    return parts
+
+
+def _rebuild_mapping(value: Mapping[Any, Any], visit: Visit, path: str) -> Any:
+    items = [(key, old, rebuild(old, visit, _join(path, key))) for key, old in value.items()]
+    changed = {key: new for key, old, new in items if new is not old}
+    if not changed:
+        return value
+    result = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+    for key, new in changed.items():
+        result[key] = new
+    return result
+
+
+def _rebuild_object(value: Any, visit: Visit, path: str) -> Any:
+    """A dataclass, or any object with tensors as attributes, as jagged and keyed tensors are."""
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        attributes = getattr(value, "__dict__", {})
+        fields = {name: item for name, item in attributes.items() if isinstance(item, Tensor)}
+    changed: dict[str, Any] = {}
+    for name, old in fields.items():
+        label = name.lstrip("_")
+        layout = _keyed_layout(value, old, path) if label in ("values", "weights") else None
+        if layout is not None:
+            new = visit(old, layout)
+        else:
+            new = rebuild(old, visit, path if label == "values" else _join(path, label))
+        if new is not old:
+            changed[name] = new
+    if not changed:
+        return value
+    if hasattr(value, "_jt_dict"):  # a KeyedJaggedTensor's cached slices of the old tensors
+        changed["_jt_dict"] = None
+    result = copy.copy(value)
+    for name, new in changed.items():
+        object.__setattr__(result, name, new)
+    return result
+
+
+def _keyed_layout(keyed: Any, tensor: Any, path: str) -> Layout | None:
+    if not can_be_non_finite(tensor) or not callable(getattr(keyed, "keys", None)):
+        return None
+    # A jagged tensor that has not cached its lengths would have to wait for the device.
+    lengths = getattr(keyed, "length_per_key_or_none", getattr(keyed, "length_per_key", None))
+    widths = lengths() if callable(lengths) else None
+    dim = keyed.key_dim() if hasattr(keyed, "key_dim") else 0 if _is_jagged(keyed) else -1
+    if not widths or sum(widths) != tensor.shape[dim]:
+        return None
+    keys = keyed.keys()
+    return Layout([_join(path, key) for key in keys], list(widths), dim % tensor.dim())
+
+
+def _is_jagged(keyed: Any) -> bool:
+    return hasattr(keyed, "lengths")
+
+
+def _join(path: str, key: object) -> str:
+    if isinstance(key, int):
+        return f"{path}[{key}]"
+    return f"{path}.{key}" if path else str(key)
