@@ -24,6 +24,7 @@ def peak_bytes(step: Callable[[], Any], workload: Workload, device: str, late: b
     `late` holds the verdicts of a CPU back. Those of a GPU are late by nature.
     """
     workload.model.zero_grad()
+    guarded.reset()  # what earlier steps left behind must not count as freed by these
     if device == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()

@@ -104,7 +104,8 @@ class Gate(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-5) * self.scale + self.shift
-        return x + torch.sigmoid(y) * torch.log1p(torch.exp(y)) / torch.sqrt(1 + y * y)
+        gated = torch.sigmoid(y) * torch.log1p(torch.exp(y)) / torch.sqrt(1 + y * y)
+        return x + gated.to(x.dtype)
 
 
 class Dense(nn.Module):
@@ -122,6 +123,8 @@ class Stack(nn.Module):
         self.blocks = nn.ModuleList(layer(width) for _ in range(layers))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            x = x.bfloat16()  # autocast would leave pointwise operators in float32
         for block in self.blocks:
             x = block(x)
         return x.float().square().mean()

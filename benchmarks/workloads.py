@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import importlib
-import runpy
+import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -141,11 +143,21 @@ WORKLOADS: dict[str, tuple[Any, ...]] = {
         (6, 768, 16, 512, 50257),
     ),
     "resnet": (resnet, (2, 4, 2, 16), (4, 64, 16, 96), (4, 64, 256, 224)),
-    "recommender": (recommender, (2, 50, 4, 8), (7, 50_000, 32, 4096), (7, 200_000, 64, 65_536)),
+    "recommender": (recommender, (2, 50, 4, 8), (7, 50_000, 32, 4096), (7, 200_000, 64, 49_152)),
     "pointwise": (pointwise, (1, 8, 4), (3, 1024, 1024), (3, 4096, 16_384)),
     "mlp": (mlp, (2, 8, 4), (3, 32, 8), (3, 32, 8)),
     "inference": (inference, (2, 16, 2, 8, 32), (4, 256, 8, 128, 1024), (4, 1024, 32, 1024, 8192)),
 }
+
+
+def _import_file(file: str) -> Any:
+    """As a real module, since Dynamo imports by name the modules that it traces."""
+    path = Path(file).resolve(strict=True)
+    sys.path.append(str(path.parent))  # for what it imports from beside itself
+    spec = importlib.util.spec_from_file_location("_benchmarked_model", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def builder_of(name: str) -> Callable[[], tuple[Any, ...]]:
@@ -153,8 +165,9 @@ def builder_of(name: str) -> Callable[[], tuple[Any, ...]]:
     source, _, function = name.rpartition(":")
     if not source:
         raise ValueError(f"write file.py:function or module:function, not {name!r}")
-    is_file = source.endswith(".py")
-    names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+    names = vars(
+        _import_file(source) if source.endswith(".py") else importlib.import_module(source)
+    )
     if not callable(names.get(function)):
         raise ValueError(f"{source} has no function {function!r}")
     return names[function]

@@ -14,6 +14,7 @@ from benchmarks.variants import compiled_step
 VARIANTS = ("stock", "again", "bare", "protected", "reuse_norm")
 _PROTECTED = ("protected", "reuse_norm")
 _COMPILE = ("stock", "protected")  # the others run the same code
+_MAX_NORM = 1e-3  # so that every step is clipped: a CPU saves work on one that is not
 
 # For the optimizer alone: layers, width and batch. 25M parameters on a CPU, 101M on a GPU.
 _SIZES = {"tiny": (2, 8, 4), "cpu": (24, 1024, 4), "cuda": (24, 2048, 8192)}
@@ -70,12 +71,12 @@ def _updater(name: str, parameters: list[torch.nn.Parameter]) -> tuple[Any, Any]
     # The batch never changes. A real learning rate would fit it, and bring denormal gradients.
     optimizer: Any = torch.optim.AdamW(parameters, lr=1e-7, fused=True)
     if name in _PROTECTED:
-        optimizer = guarded.protect(optimizer, max_norm=1.0, reuse_norm=name == "reuse_norm")
+        optimizer = guarded.protect(optimizer, max_norm=_MAX_NORM, reuse_norm=name == "reuse_norm")
     if name != "stock":
         return optimizer, optimizer.step
 
     def clip_and_step() -> None:
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        torch.nn.utils.clip_grad_norm_(parameters, _MAX_NORM)
         optimizer.step()
 
     return optimizer, clip_and_step
@@ -86,6 +87,8 @@ def _verify(
 ) -> None:
     if int(optimizer.device_stats.skipped):
         raise RuntimeError("it skipped healthy steps, so its time means nothing")
+    if not optimizer.device_stats.clip < 1:
+        raise RuntimeError("it did not have to clip, so its time is too good")
     with workload.poisoned():
         timing.seconds_per_step(contender, 1, device)
     if int(optimizer.device_stats.skipped) != 1:

@@ -43,7 +43,7 @@ def run(job: Job, line: Line) -> None:
     peaks = {}
     for contender in contenders:
         name, step = contender.name, contender.step
-        with line.attempt(name), contender.around():
+        with line.attempt(f"{name} (counts)"), contender.around():  # the time stands without them
             if job.mode is None:  # a CUDA graph allocates from a pool that all variants share
                 peaks[name] = counting.peak_bytes(step, workload, job.device)
                 line.report(name, peak_mb=peaks[name] / 1e6, peak=peaks[name] / peaks["plain"])
@@ -52,7 +52,8 @@ def run(job: Job, line: Line) -> None:
                 line.report(name, peak_late=late / peaks["plain"])
             own = generated.get(VARIANTS[name].code, 0)
             line.report(name, **counting.reads_and_kernels(step, job.device, own))
-    for contender in contenders:
+    # nan_asserts reads whole buffers, and must not meet a NaN that another has left in free memory.
+    for contender in sorted(contenders, key=lambda contender: contender.name != "nan_asserts"):
         with line.attempt(contender.name):
             verify(contender.name, contender.step, workload)
             line.report(contender.name, verified=True)

@@ -1,0 +1,22 @@
+import torch
+
+from examples import demo
+
+
+def test_the_model_learns_and_then_the_report_names_the_slip(capsys):
+    demo.main(["--inner", "aot_eager"])
+    printed = capsys.readouterr().out
+    losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0] - 2
+    assert "born in the backward pass of `sqrt`, step 99" in printed
+    assert "blocks.0.attention_norm (RMSNorm)" in printed
+    assert "rms = torch.sqrt(" in printed
+
+
+def test_the_fault_is_there_without_the_guard():
+    model, batches = demo.GPT(), list(demo.batches())
+    for batch, healthy in ((batches[-2], True), (batches[-1], False)):
+        loss = model(*batch)
+        gradients = torch.autograd.grad(loss, model.parameters())
+        assert loss.isfinite()
+        assert all(gradient.isfinite().all() for gradient in gradients) == healthy
