@@ -314,7 +314,7 @@ def test_no_miss_no_false_alarm_and_no_wrong_blame():
             failures.append(program)
             print(f"\n{program!r}\n{program.source}{traceback.format_exc(-3)}", flush=True)
         done.add(program.source)
-        if LONG and len(done) % 50 == 0:
+        if LONG and (len(done) % 10 == 0 or INNER == "inductor"):
             print(f"{len(done)} programs, {len(failures)} failed; steps: {dict(tally)}", flush=True)
 
     if INNER == "inductor":  # so that it draws the oracle's dropout masks

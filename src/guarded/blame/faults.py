@@ -127,7 +127,7 @@ def _reached(batch: Batch, run: Run, probe: Probe) -> str:
 def describe(origin: Origin, batch: Batch, run: Run, probe: Probe) -> Fault:
     site = origin.sites[0]
     entered = site.node.op in ("placeholder", "get_attr")
-    fields, notes = _entry(origin) if entered else _operator(origin)
+    fields, notes = _entry(origin, batch) if entered else _operator(origin)
     place = fields.pop("place")
     others = [places.place_of(other) for other in origin.sites[1:]]
     exact = origin.exact and fields["phase"] != "outside"
@@ -182,7 +182,7 @@ def _operator(origin: Origin) -> Described:
     return fields, notes
 
 
-def _entry(origin: Origin) -> Described:
+def _entry(origin: Origin, batch: Batch) -> Described:
     """The value was non-finite when it entered a graph."""
     run, node = site = origin.sites[0]
     program = run.program
@@ -204,7 +204,9 @@ def _entry(origin: Origin) -> Described:
             "after this graph break" if stopped else "that uses this line's result, as a loss does"
         )
         fields["why"] = f"the gradient was born in the backward of eager code {after}"
-        return fields, []
+        eager = list(dict.fromkeys(links.eager_nodes_after(batch, run.forward)))
+        fields["op"] = eager[0] if len(eager) == 1 else None
+        return fields, [("eager", ", ".join(eager[:_MOST_STOPS_SHOWN]))] if len(eager) > 1 else []
     fields["tensor"] = names.tensor_name(run, node)
     reader = next((s for s in origin.path[1:] if s.node.stack_trace and s.run is run), site)
     fields["place"] = places.place_of(reader)

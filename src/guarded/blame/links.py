@@ -70,6 +70,17 @@ def results_behind(batch: Batch, run: Run, tangent: Node) -> list[Hop]:
     return [hop for hop in hops if hop.site not in consumed]
 
 
+def eager_nodes_after(batch: Batch, forward: Run) -> list[str]:
+    """The autograd nodes of the eager code between a forward run and later ones, last first."""
+    for other in batch.with_forwards():
+        for link in other.links.values():
+            nodes = engine.upstream(link.grad_fn, stop=lambda node: run_of(node) is not None)
+            behind = list(nodes) if link.grad_fn is not None else []
+            if any(run_of(node) is forward for node in behind[1:]):
+                return [n.name() for n in behind if run_of(n) is None and n.next_functions]
+    return []
+
+
 def in_forward(run: Run, node: Node) -> Site | None:
     """The forward node that a backward run was handed, or computes again."""
     if run.forward is None or node in run.program.signature.tangents:

@@ -108,6 +108,8 @@ class Replay(Interpreter):
         codes = marks.codes_of(value) if marking else None
         if codes is not None:
             self.marks[node] = marks.entering(value, codes, Site(self.record, node), learned)
+            argument = self.record.program.argument_of(node)
+            self.marks[node].mask_like &= argument is None or not argument.has_grad
 
     def _compute(self, node: Node, marking: bool) -> None:
         self._order[node] = len(self._order)

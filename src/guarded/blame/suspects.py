@@ -1,6 +1,7 @@
 """Blame from the probes alone: a short list of the places that the readings leave open."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ from torch.fx import Node
 
 from guarded.blame import links, places
 from guarded.blame.links import Site
-from guarded.blame.marks import FINITE, INF, NAN, codes_of
+from guarded.blame.marks import FINITE, INF, NAN, codes_of, entering
 from guarded.blame.origin import Origin
 from guarded.passes.operators import (
     Form,
@@ -49,6 +50,30 @@ def _is_tame(node: Node) -> bool:
     return shrinks.get(name, name in ("add", "sub", "rsub"))
 
 
+def _is_bad_now(site: Site, code: int, trust_weights: bool) -> bool:
+    """Whether an argument that no probe has read is still there, and is non-finite."""
+    run, node = site
+    index = run.program.signature.arguments.get(node)
+    if index is None or index >= len(run.state):
+        return False
+    value = run.state[index]
+    if index in run.links:
+        if links.producers(run, index):
+            return False
+        value = run.links[index].tensor()
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout is not torch.strided:
+        return False
+    if not value.untyped_storage().nbytes() or (codes := codes_of(value)) is None:
+        return False
+    if isinstance(value, torch.nn.Parameter):
+        return trust_weights
+    if any(updated == index for updated, _ in run.program.signature.updates):
+        # The run has written it since. But an update from finite values makes no NaN.
+        alone = all(run.program.probes[i].role is Role.UPDATE for i in run.fired())
+        return alone and code == NAN and any(p.role is not Role.UPDATE for p in run.program.probes)
+    return not entering(value, codes, site).only_negative or codes.max() == NAN == code
+
+
 class _Facts:
     """What one run's readings say of each of its nodes."""
 
@@ -67,8 +92,9 @@ class _Facts:
             if probe.role is not Role.COLUMN:
                 self._limit(node, code)
             elif code == FINITE and (operand := left_operand(node)) is not None:
-                self._limit(operand, FINITE)
                 self.clean_columns.add(node)
+                if name_of(node.target) != "convolution" or node.args[-1] == 1:  # one group
+                    self._limit(operand, FINITE)
         for node in reversed(run.program.gm.graph.nodes):
             limit = self.at_most.get(node, NAN)
             if limit == NAN:
@@ -170,12 +196,17 @@ class _Search:
 
     def ranked(self, region: _Region, also: list[Site], trust_weights: bool) -> list[Site]:
         start = region.sites[0]
+        stored = (site for site in region.sites if _is_bad_now(site, region.code, trust_weights))
+        if start.node in start.run.program.signature.tangents:
+            # An eager loss made it, unless the forward did where no probe looks.
+            likely = self.likely(region)
+            ahead = [site for site in likely if self._risk(site, region) is Risk.DOMAIN]
+            return places.distinct([*itertools.islice(stored, 1), *ahead, start, *likely])
         if start.node.op in ("placeholder", "get_attr"):
             return [start]
-        entered = [site for site in region.sites if self._may_have_entered(site, trust_weights)]
-        likely = [*self.likely(region), *also]
-        stored = [site for site in entered if site.node not in site.run.program.signature.tangents]
-        chosen = places.distinct([*stored[:1], *likely] if likely or stored else entered[:1])
+        eager = (site for site in region.sites if self._comes_from_eager_code(site))
+        chosen = [*itertools.islice(stored, 1), *self.likely(region), *also]
+        chosen = places.distinct(chosen or itertools.islice(eager, 1))
         unlikely = [site for site in region.sites if self._risk(site, region) is Risk.OVERFLOW]
         unlikely.sort(key=self._calmness)
         return places.distinct([*chosen, *unlikely])[: max(_SHORT_LIST, len(chosen))] or [start]
@@ -187,15 +218,12 @@ class _Search:
             return 1 if node in self.facts(site.run).clean_columns else 0
         return 2 if name_of(node.target) in ("add", "sub", "sum", "mean") else 0
 
-    def _may_have_entered(self, site: Site, trust_weights: bool) -> bool:
+    def _comes_from_eager_code(self, site: Site) -> bool:
         run, node = site
         if node in run.program.signature.tangents:
             return not any(hop.direct for hop in links.consumers(self.batch, run, node))
-        index = run.program.signature.arguments.get(node)
-        value = run.state[index] if index is not None and index < len(run.state) else None
-        if type(value) is torch.nn.Parameter and value.untyped_storage().nbytes():
-            return trust_weights and codes_of(value) is not None
-        return False
+        index = run.program.signature.arguments.get(node, -1)
+        return index in run.links and not any(hop.direct for hop in links.producers(run, index))
 
     def _risk(self, site: Site, region: _Region) -> Risk:
         node = site.node

@@ -7,6 +7,7 @@ Operators are listed by name, so that one row serves an ATen operator, its in-pl
 import dataclasses
 import enum
 import functools
+import math
 import re
 from typing import Any
 
@@ -69,15 +70,15 @@ _ROWS: list[tuple[Form, Risk, tuple[Passes, ...], str]] = [
         narrow select select_backward select_scatter slice slice_backward slice_scatter split
         split_with_sizes tril triu unbind unfold unsafe_index unsafe_masked_index where"""),
     (Form.MOVE, Risk.OVERFLOW, (NO,), "index_put scatter unsafe_index_put"),
-    (Form.ELEMENTWISE, Risk.NONE, (BOTH, NO), "abs ceil floor neg round trunc"),
+    (Form.ELEMENTWISE, Risk.NONE, (BOTH, NO), "abs ceil floor neg trunc"),
     (Form.ELEMENTWISE, Risk.NONE, (NAN, NO), """atan clamp clamp_max clamp_min erf erfc hardtanh
         relu sigmoid tanh"""),
     (Form.ELEMENTWISE, Risk.NONE, (NAN,), "maximum minimum"),
     (Form.ELEMENTWISE, Risk.NONE, (NO,), """fmax fmin hardtanh_backward nan_to_num sgn sign
         threshold threshold_backward"""),
     (Form.ELEMENTWISE, Risk.OVERFLOW, (BOTH,), "add addcmul fma mul rsub sub"),
-    (Form.ELEMENTWISE, Risk.OVERFLOW, (BOTH, NO), """convert_element_type cos leaky_relu sin
-        square to_copy"""),
+    (Form.ELEMENTWISE, Risk.OVERFLOW, (BOTH, NO), """convert_element_type cos leaky_relu round
+        sin square to_copy"""),
     (Form.ELEMENTWISE, Risk.OVERFLOW, (NAN, NO), "elu gelu hardswish mish silu softplus"),
     (Form.ELEMENTWISE, Risk.OVERFLOW, (NO,), """elu_backward gelu_backward leaky_relu_backward
         lerp log_sigmoid_backward log_sigmoid_forward logaddexp native_dropout
@@ -156,6 +157,8 @@ def public_name(name: str) -> str:
 def rule_for(target: Any) -> Rule:
     """The row of an operator. A user's operator that shares a name with one of torch's has none."""
     namespace = getattr(target, "namespace", None)
+    if namespace == "aten" and name_of(target).startswith(("assert", "sym_", "local_scalar")):
+        return RULES["full"]  # these make no tensor
     if namespace in _COLLECTIVE_NAMESPACES:
         return RULES.get(name_of(target), _COLLECTIVE)
     package = (getattr(target, "__module__", None) or "").partition(".")[0]
@@ -178,9 +181,43 @@ def rule_of(node: Node) -> Rule:
             return RULES["square"]
     if name == "view" and isinstance(other, torch.dtype):
         return UNKNOWN
-    if 0 in (node.kwargs.get("beta"), node.kwargs.get("alpha")):
+    if 0 in (node.kwargs.get("beta"), node.kwargs.get("alpha")) or _loses_in_cast(node, name):
         return dataclasses.replace(rule, passes=(NO,))
+    if _lacks_epsilon(node, name) or _may_have_too_few(node, name):
+        return dataclasses.replace(rule, risk=Risk.DOMAIN)
     return rule
+
+
+def _loses_in_cast(node: Node, name: str) -> bool:
+    """A cast to integers, or from complex to real."""
+    if name not in ("convert_element_type", "to_copy"):
+        return False
+    before, after = (n.meta.get("val") for n in (node.all_input_nodes[0], node))
+    if not isinstance(before, torch.Tensor) or not isinstance(after, torch.Tensor):
+        return False
+    return not after.is_complex() and (before.is_complex() or not after.is_floating_point())
+
+
+def _lacks_epsilon(node: Node, name: str) -> bool:
+    epsilon = node.args[-1] if name in ("native_layer_norm", "native_group_norm") else None
+    return isinstance(epsilon, int | float) and epsilon <= 0
+
+
+def _may_have_too_few(node: Node, name: str) -> bool:
+    """The mean of no elements and the unbiased variance of one are NaN."""
+    if name not in ("mean", "var", "var_mean") or not node.all_input_nodes:
+        return False
+    before, after = (n.meta.get("val") for n in (node.all_input_nodes[0], node))
+    after = after[0] if isinstance(after, list | tuple) else after
+    if not isinstance(before, torch.Tensor) or not isinstance(after, torch.Tensor):
+        return False
+    # A dynamic size is at least 2, unless it depends on data: then it has no hint.
+    terms, results = (
+        math.prod(n if isinstance(n, int) else n.node.hint or 0 for n in value.shape)
+        for value in (before, after)
+    )
+    correction = 0 if name == "mean" else node.kwargs.get("correction")
+    return bool(results and terms <= results * (1 if correction is None else correction))
 
 
 def risk_of(node: Node) -> Risk:
