@@ -7,7 +7,13 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from guarded.passes import readings
-from guarded.passes.graphs import append_output, output_nodes, require_graph_module, traced_ends
+from guarded.passes.graphs import (
+    append_output,
+    call,
+    output_nodes,
+    require_graph_module,
+    traced_ends,
+)
 from guarded.passes.plan import Probe, Role
 from guarded.passes.probes import insert_portable
 
@@ -36,7 +42,7 @@ def add_grad_norm(gm: GraphModule, outputs: Sequence[int] | None = None) -> Pass
         raise ValueError(f"outputs={list(outputs)} is out of range: the graph has {len(nodes)}")
     norms = insert_portable(gm.graph, [Probe(nodes[i].name, Role.GRADIENT) for i in outputs])
     with gm.graph.inserting_before(gm.graph.output_node()):
-        total = gm.graph.call_function(total_norm, (norms,))
+        total = call(gm.graph, total_norm, norms)
     append_output(gm, total)
     gm.meta["guarded_grad_norm"] = True
     return PassResult(gm, True)

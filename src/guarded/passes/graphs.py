@@ -1,5 +1,7 @@
 """The inputs and outputs of graphs from `symbolic_trace`, `make_fx` and `torch.export`."""
 
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,9 +9,13 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from guarded.passes.operators import name_of
+from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Ends
-from guarded.passes.values import static_numel
+
+_IN_PLACE = (operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv)
+_ONLY_NAMED_SO = (operator.and_, operator.or_, operator.not_, operator.is_, "requires_grad_")
+_STATISTICS = ["running_mean", "running_var"]
+_KEEP_STATISTICS = {"batch_norm", "cudnn_batch_norm", "instance_norm", "native_batch_norm"}
 
 
 def require_graph_module(gm: object, caller: str) -> None:
@@ -29,54 +35,101 @@ def output_nodes(graph: Graph) -> list[Node]:
     return found
 
 
+def seeds(graph: Graph) -> list[Node]:
+    """The ones that autograd makes to start a backward. Only it spells out the memory format."""
+    return [
+        node
+        for node in graph.nodes
+        if node.kwargs.get("memory_format") is torch.preserve_format
+        and (name_of(node.target), *node.args[1:]) in (("ones_like",), ("full_like", 1))
+    ]
+
+
 def backward_nodes(graph: Graph) -> set[Node]:
-    """What depends on the seed that autograd makes for a scalar: `ones_like(loss)`."""
-    found: set[Node] = set()
+    """The seeds, and what depends on them."""
+    found = set(seeds(graph))
     for node in graph.nodes:
-        is_seed = (
-            name_of(node.target) == "ones_like"
-            and node.kwargs.get("memory_format") is torch.preserve_format
-            and static_numel(node) == 1
-        )
-        if is_seed or not found.isdisjoint(node.all_input_nodes):
+        if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found
 
 
 def written_by(node: Node) -> list[Node]:
     """The nodes that an operator changes in place."""
+    if node.op not in ("call_function", "call_method"):
+        return []
     schema = getattr(node.target, "_schema", None)
-    if schema is None:
+    if schema is not None:
+        names = [argument.name for argument in schema.arguments]
+        written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    else:
         name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-        in_place = node.op.startswith("call_") and name.endswith("_") and not name.endswith("__")
-        return node.all_input_nodes[:1] if in_place else []
-    given = {
-        **dict(zip((a.name for a in schema.arguments), node.args, strict=False)),
-        **node.kwargs,
-    }
-    written = [
-        given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
-    ]
-    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Node)]
+        in_place = (name.endswith("_") and not name.endswith("__")) or node.target in _IN_PLACE
+        in_place = (in_place and node.target not in _ONLY_NAMED_SO) or node.kwargs.get("inplace")
+        names, written = ["input", *_STATISTICS], ["input", "out"] if in_place else ["out"]
+    given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    if name_of(node.target) in _KEEP_STATISTICS and given.get("training", True):
+        written += _STATISTICS  # no schema says so
+    leaves = pytree.tree_leaves([given.get(name) for name in written])
+    return [leaf for leaf in leaves if isinstance(leaf, Node)]
+
+
+def base_of(node: Node) -> Node:
+    """The earliest node whose memory `node` may share."""
+    while node.all_input_nodes and (
+        written_by(node)[:1] == node.all_input_nodes[:1]
+        or rule_of(node).form is Form.VIEW
+        or getattr(node.target, "is_view", False)
+        or node.target in (operator.getitem, getattr)
+    ):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def traced_ends(graph: Graph) -> Ends:
-    """Inputs are numbered as `sources` lists them; gradients by their place among the outputs."""
-    backward, outputs = backward_nodes(graph), list(enumerate(output_nodes(graph)))
-    written = {target for node in graph.nodes for target in written_by(node)}
+    """Inputs are numbered as `sources` lists them, results and gradients by their place among the
+    outputs. A loss that the graph differentiates but does not return comes after those."""
+    backward, outputs = backward_nodes(graph), output_nodes(graph)
+    losses = [seed.all_input_nodes[0] for seed in seeds(graph)]
+    ends = list(enumerate([*outputs, *(node for node in losses if node not in outputs)]))
     return Ends(
-        results=[(index, node) for index, node in outputs if node not in backward],
-        updates=[
-            (i, n) for i, n in enumerate(sources(graph)) if n.op == "get_attr" and n in written
-        ],
-        gradients=[(index, node) for index, node in outputs if node in backward],
+        results=[(index, node) for index, node in ends if node not in backward],
+        updates=list(_updates(graph)),
+        gradients=[(index, node) for index, node in ends if node in backward],
         data=tuple(graph.find_nodes(op="placeholder")),
     )
+
+
+def _updates(graph: Graph) -> Iterator[tuple[int, Node]]:
+    """Each write to an attribute, as the node that holds what was written."""
+    attributes = {node: i for i, node in enumerate(sources(graph)) if node.op == "get_attr"}
+    called = {node.target for node in graph.find_nodes(op="call_module")}
+    for node, index in attributes.items():
+        owner, _, name = str(node.target).rpartition(".")
+        if owner in called and name in _STATISTICS:
+            yield index, node
+    for node in graph.nodes:
+        for target in written_by(node):
+            index = attributes.get(base_of(target), -1)
+            if index < 0:
+                continue
+            if node.target is operator.setitem:
+                if isinstance(node.args[2], Node):
+                    yield index, node.args[2]
+            else:
+                yield index, node if target is node.all_input_nodes[0] else target
 
 
 def sources(graph: Graph) -> list[Node]:
     """The placeholders, then the attributes that the graph reads."""
     return [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")]
+
+
+def call(graph: Graph, function: Any, *args: Any) -> Node:
+    """A call of a Python function that a later symbolic trace will not look into."""
+    node = graph.call_function(function, args)
+    node.meta["is_wrapped"] = True
+    return node
 
 
 def append_output(gm: GraphModule, extra: Node) -> None:

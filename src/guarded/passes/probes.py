@@ -7,7 +7,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from guarded.options import Level
 from guarded.passes import readings
-from guarded.passes.graphs import append_output, require_graph_module, traced_ends
+from guarded.passes.graphs import append_output, call, require_graph_module, traced_ends
 from guarded.passes.plan import Probe, Role, plan_probes
 from guarded.passes.reductions import Request, build_readings
 
@@ -26,6 +26,8 @@ def add_probes(gm: GraphModule, level: Level = "standard") -> PassResult:
     {'tanh': 1.0, 'log': inf}
     """
     require_graph_module(gm, "add_probes")
+    if isinstance(level, list | tuple):
+        raise TypeError("add_probes adds an output; as a compiler, use guarded.instrument")
     if "guarded_probes" in gm.meta:
         return PassResult(gm, False)
     probes = plan_probes(gm.graph, traced_ends(gm.graph), level)
@@ -61,6 +63,6 @@ def insert_portable(graph: Graph, probes: Sequence[Probe]) -> Node:
             following = following.next
         with graph.inserting_before(following):
             read = readings.norm if probe.role is Role.GRADIENT else readings.peak
-            found.append(graph.call_function(read, (node,)))
+            found.append(call(graph, read, node))
     with graph.inserting_before(graph.output_node()):
-        return graph.call_function(readings.pack, (found,))
+        return call(graph, readings.pack, found)

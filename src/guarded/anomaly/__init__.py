@@ -1,0 +1,1 @@
+"""Exact blame for eager code: look at the result of every operator as it runs."""

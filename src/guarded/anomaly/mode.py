@@ -1,0 +1,165 @@
+"""`guarded.detect_anomaly`: what is switched on inside it, and off again afterwards."""
+
+import contextlib
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+import torch
+
+from guarded.anomaly.session import Session
+from guarded.compiler import dispatch, engine, frames
+from guarded.fault import Fault, NonFiniteError
+from guarded.options import Options
+from guarded.runtime import pending
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+log = logging.getLogger("guarded")
+
+
+class detect_anomaly:
+    """Give exact blame, forward and backward, for eager code and for compiled models.
+
+    A context manager and a decorator, for debugging: it reads the result of every operator, and
+    compiled models run eagerly inside it. What counts as a fault is as for the backend, and so are
+    the options. The result of a decorated function is judged like that of a model.
+
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> try:
+    ...     with guarded.detect_anomaly():
+    ...         weight.sqrt().sum().backward()
+    ... except guarded.NonFiniteError as error:
+    ...     print(error.fault.kind, error.fault.phase, error.fault.op)
+    inf backward sqrt
+    """
+
+    def __init__(
+        self,
+        *function: object,
+        on_fault: str | Callable[[Fault], object] = "raise",
+        ignore: str | Sequence[str] = (),
+        loss_scaling: bool | None = None,
+        uninitialised: str | None = None,
+    ) -> None:
+        if function:
+            raise TypeError(
+                "detect_anomaly takes options by keyword; as a decorator, write "
+                "@guarded.detect_anomaly()"
+            )
+        self._options = Options().updated(
+            {
+                "on_fault": on_fault,
+                "ignore": ignore,
+                "loss_scaling": loss_scaling,
+                "uninitialised": uninitialised,
+            }
+        )
+
+    def __enter__(self) -> None:
+        frames.require_known_frames()
+        if torch.compiler.is_compiling() or dispatch.in_compiled_call():
+            raise RuntimeError("put guarded.detect_anomaly() around a compiled call, not inside it")
+        with contextlib.ExitStack() as stack:
+            session = _thread.session or stack.enter_context(_session(self._options))
+            stack.callback(session.use, session.options)
+            session.use(self._options)
+            _thread.scopes = (*_thread.scopes, stack.pop_all())
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        assert _thread.session is not None
+        stack, _thread.scopes = _thread.scopes[-1], _thread.scopes[:-1]
+        with stack:
+            if isinstance(error, RuntimeError) and "returned nan values" in str(error):
+                _attach(error, _thread.session.explain_latest_nan())
+        if engine.in_backward():
+            return  # not a safe point
+        try:
+            with dispatch.unobserved():
+                pending.safe_point(threading.get_ident(), wait=True)
+        except NonFiniteError as ours:
+            if error is None:
+                raise
+            _attach(error, ours.fault)
+
+    def __call__(self, function: _Function) -> _Function:
+        if not callable(function) or inspect.isclass(function):
+            raise TypeError(f"detect_anomaly decorates functions, not {function!r}")
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("detect_anomaly cannot decorate a coroutine; use `with` inside it")
+        if inspect.isgeneratorfunction(function):
+            return cast(_Function, dispatch.context_decorator(lambda: self, function))
+
+        @functools.wraps(
+            function, updated=() if isinstance(function, torch.nn.Module) else ["__dict__"]
+        )
+        def detecting(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                assert _thread.session is not None
+                return _thread.session.run(function, args, kwargs)
+
+        return cast(_Function, detecting)
+
+
+class _Thread(threading.local):
+    session: Session | None = None
+    scopes: tuple[contextlib.ExitStack, ...] = ()
+
+
+_thread = _Thread()
+_lock = threading.Lock()
+_process_wide = contextlib.ExitStack()
+_sessions = 0
+
+
+@contextlib.contextmanager
+def _session(options: Options) -> Iterator[Session]:
+    session = Session(options)
+    hook = torch.nn.modules.module.register_module_forward_hook
+    try:
+        with _compilation_off(), hook(session.after_module), session:
+            _thread.session = session
+            yield session
+    finally:
+        _thread.session = None
+        session.close()
+
+
+@contextlib.contextmanager
+def _compilation_off() -> Iterator[None]:
+    """Dynamo would skip each frame that it meets under a dispatch mode, for good.
+
+    The switch is one for all threads, so the first to enter sets it and the last resets it.
+    """
+    global _sessions
+    with _lock:
+        if not _sessions:
+            _process_wide.enter_context(torch.compiler.set_stance("force_eager"))
+            _process_wide.enter_context(dispatch.without_global_hook_warning())
+        _sessions += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _sessions -= 1
+            if not _sessions:
+                _process_wide.close()
+
+
+def _attach(error: BaseException, fault: Fault | None) -> None:
+    """Another error is on its way out. It keeps its place, and the fault is not lost."""
+    if fault is None:
+        return
+    if hasattr(error, "add_note"):
+        error.add_note(f"guarded: {fault}")
+    else:
+        log.warning("guarded: %s", fault)

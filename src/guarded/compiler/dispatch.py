@@ -1,0 +1,159 @@
+"""What a dispatch mode needs to know about the operator in hand, and who called it."""
+
+import contextlib
+import dataclasses
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import eager_transforms
+from torch.utils import _contextlib, _python_dispatch, checkpoint
+
+from guarded.compiler.frames import _COMPILED_CALL, _MODULE_CALL
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+active_modes = _python_dispatch._get_current_dispatch_mode_stack
+context_decorator = _contextlib.context_decorator
+
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_SEED = torch.autograd._make_grads.__code__
+_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
+_SCALE = torch.amp.GradScaler.scale.__code__
+
+
+@dataclasses.dataclass
+class Callers:
+    """The frames around an operator, innermost first. In a backward: those inside the engine."""
+
+    frames: list[FrameType]
+
+    def modules(self) -> list[FrameType]:
+        return [frame for frame in self.frames if frame.f_code is _MODULE_CALL]
+
+    def outermost_call(self) -> FrameType | None:
+        """The call of a module or of a compiled function."""
+        codes = (_MODULE_CALL, _COMPILED_CALL)
+        return next((f for f in reversed(self.frames) if any(f.f_code is c for c in codes)), None)
+
+    def around_function(self) -> "Callers | None":
+        """Inside the forward of an autograd.Function: the callers of its `apply`."""
+        found = [index for index, frame in enumerate(self.frames) if frame.f_code is _APPLY]
+        return Callers(self.frames[found[-1] :]) if found else None
+
+    def recomputes(self) -> bool:
+        """In a backward: whether this is forward code that a checkpoint runs again."""
+        return any(
+            frame.f_code is _MODULE_CALL or frame.f_code.co_filename == checkpoint.__file__
+            for frame in self.frames
+        )
+
+    def transforms(self) -> bool:
+        return any(frame.f_code.co_filename == eager_transforms.__file__ for frame in self.frames)
+
+    def seeds_backward(self) -> bool:
+        return any(frame.f_code is _SEED for frame in self.frames)
+
+    def scales_loss(self) -> bool:
+        return any(frame.f_code is _SCALE for frame in self.frames)
+
+
+def callers() -> Callers:
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _ENGINE:
+        found.append(frame)
+        frame = frame.f_back
+    return Callers(found)
+
+
+def is_nested_backward() -> bool:
+    """Whether this backward was started inside another, as a reentrant checkpoint does."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _ENGINE:
+        frame = frame.f_back
+    while frame is not None and frame.f_code is not _FUNCTION_BACKWARD:
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_module_call(frame: FrameType) -> bool:
+    return frame.f_code is _MODULE_CALL
+
+
+def call_in(frame: FrameType) -> tuple[Any, Any, Any]:
+    """The module or function that is called in this frame, with its args and kwargs."""
+    variables = frame.f_locals
+    target = variables["self" if is_module_call(frame) else "fn"]
+    return target, variables["args"], variables["kwargs"]
+
+
+def in_compiled_call() -> bool:
+    """Whether Dynamo is on for the frames that start now."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def latest_node_number() -> int:
+    """Of the autograd node made last on this thread. An operator's is made before it runs."""
+    return torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined,no-any-return]
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def is_tracing() -> bool:
+    """Whether operators are being traced, rather than run."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def is_fake(kind: type) -> bool:
+    return kind.__module__.startswith("torch._subclasses")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run plain operators that no mode, transform, autocast or autograd sees."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The plain strided tensors that hold a tensor's elements, where they can be read."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    if is_fake(type(tensor)) or tensor.is_meta or tensor.is_mkldnn:
+        return []
+    if hasattr(tensor, "trigger_wait"):
+        return dense_parts(tensor.trigger_wait())
+    if _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [part for value in inner if isinstance(value, Tensor) for part in dense_parts(value)]
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return [tensor._values() if tensor.is_sparse else tensor.values()]
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return []
+    return [tensor] if tensor.untyped_storage().nbytes() else []  # FSDP frees it between uses
+
+
+@contextlib.contextmanager
+def without_global_hook_warning() -> Iterator[None]:
+    """A compiled module warns of any global hook. Filters set meanwhile by the user stay."""
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hook")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            warnings.filters.remove(ours)  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""Guard graphs that were traced without torch.compile."""

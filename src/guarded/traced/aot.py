@@ -1,0 +1,28 @@
+"""Guard the graphs that `aot_function` and `aot_module` hand to a compiler."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule
+
+from guarded.blame.names import register
+from guarded.compiler import functorch, inner
+from guarded.guarding import Guard
+from guarded.options import Options
+from guarded.passes.uninitialised import fill_uninitialised
+
+
+def is_compiling(gm: GraphModule) -> bool:
+    return functorch.stage_of(gm) is not None
+
+
+def guard(gm: GraphModule, options: Options, boxed: bool) -> Callable[..., Any]:
+    """A boxed function takes one list of arguments, as AOTAutograd prefers."""
+    backward = functorch.stage_of(gm) == "backward"
+    arguments, module = ([], None) if backward else functorch.read_call(gm)
+    if module is not None:
+        register(module)
+    if options.uninitialised is not None:
+        gm = fill_uninitialised(inner.copy_of(gm), options.uninitialised).graph_module
+    run = Guard(options, arguments)(gm, inner.run_as_is, backward=backward, recycles_outputs=False)
+    return run if boxed else lambda *inputs: run(list(inputs))

@@ -1,0 +1,285 @@
+"""Exact blame for a traced graph: run it again under the tracer of `detect_anomaly`.
+
+That sees inside the modules which the graph calls, and into the backward that autograd makes of it.
+"""
+
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.fx import Interpreter, Node
+from torch.utils import _pytree as pytree
+
+from guarded.anomaly import report
+from guarded.anomaly.events import Event, Label, Scene
+from guarded.anomaly.tracer import Tracer
+from guarded.blame import advice, marks, names, places
+from guarded.blame.marks import Mark
+from guarded.blame.replay import NotReplayable
+from guarded.compiler import dispatch, frames
+from guarded.compiler.dispatch import Callers, dense_parts
+from guarded.fault import Fault
+from guarded.passes.operators import Form, name_of, public_name, rule_of
+from guarded.passes.plan import Probe, Role
+from guarded.passes.values import can_be_non_finite
+from guarded.recording.memory import generator_of
+from guarded.recording.runs import Run
+from guarded.traced.derivatives import differentiated_by
+
+if TYPE_CHECKING:
+    from guarded.traced.runs import TracedRun
+
+
+def apart(find: Callable[[], Fault]) -> Fault:
+    """Run on a new thread, which is inside no backward, mode, autocast or transform."""
+    outcome: list[Any] = []
+
+    def work() -> None:
+        try:
+            # The device's own autograd thread may be the one that waits for this one.
+            with torch.autograd.set_multithreading_enabled(False):
+                outcome.append(find())
+        except Exception as error:
+            outcome.append(error)
+
+    thread = threading.Thread(target=work, name="guarded-replay")
+    thread.start()
+    thread.join()
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]  # type: ignore[no-any-return]
+
+
+def of(run: "TracedRun") -> "Replay":
+    """A replay that fires the same probes as the run did."""
+    if run.kept is None:
+        limit = run.program.options.replay_bytes
+        lost = "replay is off" if limit == 0 else "the inputs were not kept: raise replay_bytes"
+        raise NotReplayable(run.caveat or lost)
+    forms = {rule_of(node).form for node in run.source.gm.graph.nodes}
+    if Form.COLLECTIVE in forms:
+        raise NotReplayable("a replay would run a collective again")
+    fillings = {"nan": [math.nan], "zero": [0.0], None: [0.0, math.nan]}
+    for garbage in fillings[run.program.options.uninitialised][: 1 + (Form.UNINITIALISED in forms)]:
+        attempt = Replay(run, garbage)
+        if (differing := attempt.disagreement()) is None:
+            return attempt
+    raise NotReplayable(f"a replay fired other probes than the run did, first at `{differing}`")
+
+
+def backward_fault(passed: Sequence[Run], reached: str, kind: Any) -> Fault:
+    """Search the graphs in the order of the backward, until one has given birth to the value."""
+    entered = None
+    for run in passed:
+        forward: Any = run.forward
+        replay = of(forward)
+        if run.kept is None:
+            raise NotReplayable("the gradients were not kept: raise replay_bytes")
+        fault = replay.fault_in_backward(run.kept.inputs, reached)
+        if fault is not None and fault.exact:
+            return fault
+        entered = fault if fault is not None and (entered is None or fault.tensor) else entered
+    why = "eager code around the graph made it; guarded.detect_anomaly() looks inside such code"
+    rows = (("reached", reached), ("why", why))
+    if entered is not None and entered.tensor is not None:
+        return entered
+    return Fault(phase="outside", kind=entered.kind if entered else kind, details=rows)
+
+
+class Replay(Interpreter):
+    def __init__(self, run: "TracedRun", garbage: float) -> None:
+        super().__init__(run.source.gm, garbage_collect_values=True)
+        assert run.kept is not None
+        self.extra_traceback = False
+        self.record, self.source = run, run.source
+        self.node: Node | None = None
+        self.tracer = _GraphTracer(self)
+        self.tracer.garbage = garbage
+        self.marks: dict[str, list[Mark]] = {}
+        self.results: list[Any] = []
+        self.prefix = _name_of_module(run)
+        self.inputs = dict(zip(self.source.inputs, self._copies(run.kept.inputs), strict=True))
+        self._evidence = {p.node for p in self.source.probes if p.role is Role.EVIDENCE}
+        self._at_end = {p.node for p in self.source.probes if p.role is not Role.EVIDENCE}
+        self._ends: dict[str, Any] = {}
+        with _as_it_was(run, self.inputs), self.tracer:
+            self.run(enable_io_processing=False)
+        self.marks.update({name: self._read(value) for name, value in self._ends.items()})
+
+    def run_node(self, n: Node) -> Any:
+        self.node = n
+        if n.op == "output":
+            self.results = [self.env[node] for node in self.source.outputs]
+            return None
+        value = self.inputs.get(n)
+        if n not in self.inputs or (value is None and n.op == "get_attr"):
+            value = super().run_node(n)
+        if n.name in self._at_end:
+            self._ends[n.name] = value
+        elif n.name in self._evidence:
+            self.marks[n.name] = self._read(value)
+        return value
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        state = {
+            str(node.target).removeprefix(f"{target}."): value
+            for node, value in self.inputs.items()
+            if node.op == "get_attr" and str(node.target).startswith(f"{target}.")
+        }
+        return torch.func.functional_call(self.fetch_attr(target), state, tuple(args), dict(kwargs))
+
+    def disagreement(self) -> str | None:
+        """The first probe that fired in only one of the real run and this one."""
+        for probe, reading in self.record.readings() if self.record.verdict else ():
+            if bool(self.marks[probe.node]) == math.isfinite(reading):
+                return probe.node
+        return None
+
+    def fault_at(self, probe: Probe, reached: str) -> Fault:
+        return self._fault(max(self.marks[probe.node], key=lambda m: int(m.codes.max())), reached)
+
+    def fault_in_backward(self, tangents: Sequence[Tensor | None], reached: str) -> Fault | None:
+        leaves = pytree.tree_leaves(self.results)
+        results = [value for value in leaves if isinstance(value, Tensor) and value.requires_grad]
+        pairs = [(r, t) for r, t in zip(results, tangents, strict=True) if t is not None]
+        values = list(self.inputs.values())
+        trained = [values[index] for index in self.record.trained]
+        if not pairs or not trained:
+            return None
+        with self.tracer:
+            outputs, seeds = zip(*pairs, strict=True)
+            gradients = torch.autograd.grad(outputs, trained, seeds, allow_unused=True)
+        bad = [mark for gradient in gradients for mark in self._read(gradient)]
+        if not bad:
+            return None
+        for result, tangent in pairs:  # an eager loss passes on what a result held
+            codes = marks.codes_of(tangent)
+            for mark in self._read(result) if codes is not None else ():
+                if mark.codes.max() == marks.NAN or (mark.codes * codes).any():
+                    return self._fault(mark, reached)
+        return self._fault(bad[0], reached)
+
+    def full_name(self, name: str) -> str:
+        return ".".join(filter(None, [self.prefix, names.plain(name)]))
+
+    def _fault(self, mark: Mark, reached: str) -> Fault:
+        fault = report.fault_behind(mark, reached, epoch=0)
+        computed = [self.source.name(index) for index in self.record.computed]
+        if fault.phase == "input" and fault.tensor in computed:
+            why = "eager code made it; guarded.detect_anomaly() looks inside such code"
+            rows = tuple((label, why if label == "why" else text) for label, text in fault.details)
+            return dataclasses.replace(fault, phase="outside", exact=False, details=rows)
+        return fault
+
+    def _read(self, value: Any) -> list[Mark]:
+        tensors = [v for v in pytree.tree_leaves(value) if isinstance(v, Tensor)]
+        with dispatch.unobserved():
+            parts = (dense for tensor in tensors for dense in dense_parts(tensor))
+            return list(filter(None, (self.tracer.read(dense, Callers([])) for dense in parts)))
+
+    def _copies(self, values: Sequence[Any]) -> Iterator[Any]:
+        """All but the weights may be changed in place, by a module too."""
+        made: dict[int, Any] = {}
+        for index, (node, value) in enumerate(zip(self.source.inputs, values, strict=True)):
+            if id(value) not in made:
+                made[id(value)] = self._copy(index, node, value)
+            yield made[id(value)]
+
+    def _copy(self, index: int, node: Node, value: Any) -> Any:
+        name, learned = (
+            self.source.name(index),
+            isinstance(self.record.state[index], torch.nn.Parameter),
+        )
+
+        def copy(path: Any, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            trained = index in self.record.trained or leaf.requires_grad
+            leaf = leaf.detach()
+            leaf = (leaf.clone() if leaf.is_inference() else leaf).requires_grad_(trained)
+            if not learned or index in self.source.changed:
+                leaf = leaf.clone()
+            if node.op == "get_attr":
+                label = Label("parameter", self.full_name(name), learned)
+            else:
+                label = Label(
+                    "parameter" if learned else "input", name + pytree.keystr(path), learned
+                )
+            for dense in dense_parts(leaf) if can_be_non_finite(leaf) else ():
+                self.tracer.ledger.label(dense, label)
+            return leaf
+
+        return pytree.tree_map_with_path(copy, value)
+
+
+class _GraphTracer(Tracer):
+    def __init__(self, replay: Replay) -> None:
+        super().__init__()
+        self.replay = replay
+        self.module_names = {id(m): name for name, m in replay.source.gm.named_modules()}
+
+    def scene(self, callers: Callers) -> Scene:
+        assert self.replay.node is not None
+        scene = self._scene_of(self.replay.node)
+        for module in map(frames.module_of, callers.modules()):
+            if id(module) in self.module_names and self.replay.node.op == "call_module":
+                name = self.replay.full_name(self.module_names[id(module)])
+                return scene._replace(module=name, module_type=type(module).__name__)
+        return scene
+
+    def variable(self, value: Tensor, callers: Callers) -> str | None:
+        for node in self.replay.node.all_input_nodes if self.replay.node else ():
+            held = self.replay.env.get(node)
+            parts = dense_parts(held) if isinstance(held, Tensor) else ()
+            if any(part.untyped_storage() is value.untyped_storage() for part in parts):
+                return node.name
+        return None
+
+    def revise(self, event: Event, kind: str) -> None:
+        node, derivatives = self.replay.node, self.replay.source.derivatives
+        if node is not None and node in derivatives:
+            event.phase = "backward"
+            if (forward := differentiated_by(node, derivatives)) is not None:
+                event.op, event.scene = (
+                    public_name(name_of(forward.target)),
+                    self._scene_of(forward),
+                )
+            event.why = advice.why("backward", event.op, kind, ())
+
+    def _scene_of(self, node: Node) -> Scene:
+        place = places.innermost(places.parse_stack(places.described(node).stack_trace or ""))
+        stack = node.meta.get("nn_module_stack")
+        path, kind = list(stack.values())[-1] if stack else ("", None)
+        if not stack and not any(self.replay.source.gm.children()):
+            return Scene(place, self.replay.prefix or None, None, node.name)
+        kind = kind.rpartition(".")[2] if isinstance(kind, str) else getattr(kind, "__name__", None)
+        return Scene(place, self.replay.full_name(names.relative_name(path)), kind, node.name)
+
+
+def _name_of_module(run: "TracedRun") -> str:
+    """The name of the instrumented module in a larger model."""
+    for root in names.roots(run):
+        for name, module in root.named_modules():
+            if getattr(module, "source", None) is run.source:
+                return names.plain(name.rpartition(".")[0])
+    return ""
+
+
+@contextlib.contextmanager
+def _as_it_was(run: "TracedRun", inputs: dict[Node, Any]) -> Iterator[None]:
+    """With the run's random numbers, gradient mode and autocast. Leaves no trace."""
+    assert run.kept is not None
+    with contextlib.ExitStack() as stack:
+        for device, state in run.kept.random_states.items():
+            stack.callback(generator_of(device).set_state, generator_of(device).get_state())
+            generator_of(device).set_state(state)
+        stack.enter_context(torch.set_grad_enabled(run.program.trains))
+        devices = {value.device.type for value in inputs.values() if isinstance(value, Tensor)}
+        if run.autocast is not None:
+            stack.enter_context(torch.autocast(max(devices, key="cpu".__ne__), run.autocast))
+        yield
