@@ -1,7 +1,12 @@
+import logging
+
 import pytest
 import torch
 
 import guarded
+
+# Any handler on this logger turns torch's structured tracing on, and pytest would add one.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 
 def pytest_collection_modifyitems(items):

@@ -1,19 +1,36 @@
 """Find where a NaN was born in compiled training, without making the host wait."""
 
 from guarded import passes
+from guarded.anomaly.mode import detect_anomaly
 from guarded.backends import backend
 from guarded.blame.names import register
 from guarded.fault import Fault, NonFiniteError
+from guarded.faultfiles.loading import load_fault
+from guarded.optim.clipping import clip_grad_norm_, grad_norm
+from guarded.optim.losses import probe_loss
+from guarded.optim.protection import protect
+from guarded.optim.scalars import as_scalar
 from guarded.runtime.control import check, reset
 from guarded.runtime.fused_norms import backward_norms
+from guarded.traced.instrument import instrument
+from guarded.watching.watch import watch
 
 __all__ = [
     "Fault",
     "NonFiniteError",
+    "as_scalar",
     "backend",
     "backward_norms",
     "check",
+    "clip_grad_norm_",
+    "detect_anomaly",
+    "grad_norm",
+    "instrument",
+    "load_fault",
     "passes",
+    "probe_loss",
+    "protect",
     "register",
     "reset",
+    "watch",
 ]

@@ -23,6 +23,8 @@ class Options:
     ignore: tuple[str, ...] = ()
     dump_dir: str | None = None
     fault_dir: str | None = None
+    max_fault_files: int = 8
+    max_fault_bytes: int = 4 * 2**30
     uninitialised: str | None = None
 
     def __post_init__(self) -> None:
@@ -39,6 +41,10 @@ class Options:
             size = self.replay_bytes
             if isinstance(size, bool) or not isinstance(size, int | float) or not size >= 0:
                 raise ValueError(f"replay_bytes must be a number of bytes >= 0, not {size!r}")
+        for name in ("max_fault_files", "max_fault_bytes"):
+            limit = getattr(self, name)
+            if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit >= 1:
+                raise ValueError(f"{name} must be a number >= 1, not {limit!r}")
         object.__setattr__(self, "ignore", _patterns(self.ignore))
         for name in ("dump_dir", "fault_dir"):
             if getattr(self, name) is not None:

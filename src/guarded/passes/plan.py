@@ -82,9 +82,9 @@ def _written(node: Node) -> Node:
 
 def _computed(graph: Graph) -> Iterator[Node]:
     """The nodes that compute something. A recomputed one was probed in the forward graph."""
-    tags = {node.meta.get("partitioner_tag") for node in graph.nodes}
+    backward = any(n.name.startswith("tangents") for n in graph.find_nodes(op="placeholder"))
     for node in graph.nodes:
-        recomputed = "is_backward" in tags and node.meta.get("partitioner_tag") == "is_forward"
+        recomputed = backward and node.meta.get("partitioner_tag") == "is_forward"
         if node.op.startswith("call_") and not recomputed:
             yield node
 

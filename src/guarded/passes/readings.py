@@ -38,15 +38,20 @@ def real_elements(tensor: Tensor) -> Tensor:
 
 
 def peak(value: Any) -> Tensor | None:
-    """The largest magnitude in a tensor or a sequence of them: NaN if there is one."""
+    """The largest magnitude in a tensor or a sequence of them: NaN if there is one.
+
+    A single number keeps its sign, so that the reading of a loss is the loss.
+    """
     if isinstance(value, list | tuple):
         peaks = [found for found in map(peak, value) if found is not None]
-        return pack(peaks).amax() if peaks else None
+        return pack(peaks).abs().amax() if peaks else None
     if not can_be_non_finite(value):
         return None
     value = real_elements(value)
     if not value.numel():
         return None
+    if value.numel() == 1:
+        return value.sum()  # type: ignore[no-any-return]
     lowest, highest = value.amin(), value.amax()  # two reads, but no temporary of the same size
     return torch.maximum(highest, -lowest)
 

@@ -123,8 +123,10 @@ class Builder:
     def _real(self, node: Node) -> Node:
         if node.meta["val"].is_sparse:
             node = self.call(aten._values.default, self.call(aten._coalesce.default, node))
-        if node.meta["val"].is_conj():
+        if node.meta["val"].is_complex() and _is_conjugated(node):
             node = self.call(aten._conj.default, node)
+            with self.fake_mode:
+                node.meta["val"] = node.meta["val"].resolve_conj()
         if node.meta["val"].is_complex():
             node = self.call(aten.view_as_real.default, node)
         return node
@@ -133,10 +135,12 @@ class Builder:
         dtype = node.meta["val"].dtype
         if dtype is not torch.float64:
             node = self.cast(node, torch.float32)
-        node = self.call(aten.abs.default, node)
+        size = self.call(aten.abs.default, node)
+        if static_numel(node) != 1:  # the reading of a loss is the loss
+            node = size
         if dtype is torch.float16:
             # A fused kernel computes in float32 and shows the probe a value not yet rounded.
-            overflows = self.call(aten.ge.Scalar, node, _FLOAT16_ROUNDS_TO_INF)
+            overflows = self.call(aten.ge.Scalar, size, _FLOAT16_ROUNDS_TO_INF)
             infinite = self.call(aten.mul.Tensor, node, torch.inf)
             node = self.call(aten.where.self, overflows, infinite, node)
         return node
@@ -170,3 +174,12 @@ class Builder:
         rescued = self.call(aten.div.Tensor, small, factor)
         norm = self.call(aten.where.self, overflowed, rescued, plain)
         return self.call(aten.unsqueeze.default, norm, 0)
+
+
+def _is_conjugated(node: Node) -> bool:
+    """The recorded value of a view has lost the bit, so follow the views back."""
+    flipped = False
+    while getattr(node.target, "is_view", False):
+        flipped ^= node.target is aten._conj.default
+        node = node.all_input_nodes[0]
+    return bool(flipped != node.meta["val"].is_conj())

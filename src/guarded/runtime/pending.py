@@ -5,29 +5,47 @@ import sys
 import threading
 import warnings
 import weakref
-from typing import Any
+from collections.abc import Iterator
+from typing import Protocol
 
 from guarded.blame.faults import blame
 from guarded.fault import Fault, NonFiniteError
+from guarded.faultfiles.saving import save_fault
 from guarded.options import Options
-from guarded.recording.runs import Batch
+from guarded.passes.plan import Probe
+from guarded.recording.runs import Batch, Run
 from guarded.runtime import loss_scaling
+
+Sink = tuple[Run, Probe, float]
 
 _BACKLOG = 1024  # past this many batches, the oldest is waited for and judged
 
+
+class Owner(Protocol):
+    """A protected optimizer. It withdraws or disowns each batch that it adopts."""
+
+    def adopt(self, batch: Batch) -> bool: ...
+    def settle(self, wait: bool) -> None: ...
+    def remaining_faults(self) -> Iterator[Fault]: ...
+    def forget(self) -> None: ...
+
+
 _lock = threading.RLock()
 _batches: list[Batch] = []
-_owners: list["weakref.ref[Any]"] = []
+_owners: list["weakref.ref[Owner]"] = []
 
 
-def add_owner(owner: Any) -> None:
-    """From now on, leave to `owner` the batches that `owner.owns(batch)`."""
-    with _lock:
-        _owners[:] = [*(known for known in _owners if known() is not None), weakref.ref(owner)]
+def add_owner(owner: Owner) -> None:
+    _owners.append(weakref.ref(owner, _owners.remove))
 
 
-def owners() -> list[Any]:
-    return [owner for reference in _owners if (owner := reference()) is not None]
+def owners() -> list[Owner]:
+    return [owner for reference in tuple(_owners) if (owner := reference()) is not None]
+
+
+def is_idle() -> bool:
+    """Whether no batch is pending and no optimizer is protected."""
+    return not _batches and not _owners
 
 
 def submit(batch: Batch) -> None:
@@ -37,10 +55,33 @@ def submit(batch: Batch) -> None:
         _batches.append(batch)
 
 
+def disown(batch: Batch, owner: Owner) -> None:
+    batch.owners = [known for known in batch.owners if known() not in (owner, None)]
+
+
+def withdraw(batch: Batch, owner: Owner) -> None:
+    """The owner has dealt with what is wrong in this batch."""
+    disown(batch, owner)
+    with _lock:
+        if batch in _batches:
+            _batches.remove(batch)
+    if not batch.owners:
+        _release(batch)
+
+
+def had_backward(batch: Batch) -> bool:
+    return batch.backward or any(run.had_backward for run in batch.runs)
+
+
+def counts(batch: Batch) -> bool:
+    """Whether it has had its say in the gradients, as far as graphs can show that."""
+    return had_backward(batch) or not any(run.program.trains for run in batch.runs)
+
+
 def age() -> None:
     """Control goes back to the user, who may now change the weights."""
     for batch in _batches:
-        batch.late = batch.late or batch.backward or any(r.had_backward for r in batch.runs)
+        batch.late = batch.late or had_backward(batch)
 
 
 def safe_point(thread: int | None, wait: bool = False) -> None:
@@ -53,46 +94,40 @@ def safe_point(thread: int | None, wait: bool = False) -> None:
 
 def judge(batch: Batch) -> tuple[Fault, Options] | None:
     sink = batch.first_sink()
-    steps = batch.steps()
-    if any(step.reported for step in steps) and (sink is None or sink[0].step.reported):
-        return None
     if sink is None:
-        if batch.backward or not batch.trains:
-            learn_healthy(batch)
+        if (batch.backward or not batch.trains) and not any(s.reported for s in batch.steps()):
+            _learn_healthy(batch)
+        return None
+    if sink[0].step.reported:
         return None
     options = sink[0].program.options
     fault = None
     if loss_scaling.is_assumed(batch):
-        # A scaler cures an overflow in the backward, never a non-finite value from the forward.
-        if any(run.is_unusual() for run in batch.with_forwards() if not run.program.backward):
-            fault = blame(batch, *sink)
-        born_in_backward = fault is None or fault.phase in ("backward", "outside")
-        if born_in_backward and loss_scaling.may_be_cured(batch):
+        fault = forward_fault(batch, sink)
+        if fault is None and loss_scaling.may_be_cured(batch):
             return None
     fault = fault or blame(batch, *sink)
     if options.ignores(fault.module) or (
         fault.phase == "parameter" and options.ignores(fault.tensor)
     ):
         return None
-    for step in steps:
+    return recorded(batch, sink, fault), options
+
+
+def forward_fault(batch: Batch, sink: Sink) -> Fault | None:
+    """A scaler cures an overflow in the backward, never a non-finite value from the forward."""
+    if not any(run.is_unusual() for run in batch.with_forwards() if not run.program.backward):
+        return None
+    fault = blame(batch, *sink)
+    return None if batch.backward and fault.phase in ("backward", "outside") else fault
+
+
+def recorded(batch: Batch, sink: Sink, fault: Fault) -> Fault:
+    """Make it the one fault of its step, and save it if that was asked for."""
+    folder = None if sink[0].step.reported else sink[0].program.options.fault_dir
+    for step in batch.steps():
         step.reported = step.finished = True
-    return fault, options
-
-
-def learn_healthy(batch: Batch) -> None:
-    for run in batch.with_forwards():
-        run.program.overflows = (0, 0)
-        for other in (run, *run.companions):
-            if other.arrived() and other.fired():
-                other.program.usual |= set(other.fired())
-    release(batch)
-
-
-def release(batch: Batch) -> None:
-    """A loss that the user keeps holds these records, but should not hold their tensors."""
-    for run in batch.with_forwards() if batch.backward else ():
-        if not run.retained:
-            run.kept, run.companions = None, ()
+    return fault if folder is None else save_fault(folder, batch, sink, fault)
 
 
 def act(fault: Fault, options: Options) -> None:
@@ -109,6 +144,22 @@ def forget() -> None:
         _batches.clear()
 
 
+def _learn_healthy(batch: Batch) -> None:
+    for run in batch.with_forwards():
+        run.program.overflows = (0, 0)
+        for other in (run, *run.companions):
+            if other.arrived() and other.is_unusual():
+                other.program.usual |= set(other.fired())
+    _release(batch)
+
+
+def _release(batch: Batch) -> None:
+    """A loss that the user keeps holds these records, but should not hold their tensors."""
+    for run in batch.with_forwards() if batch.backward else ():
+        if not run.retained:
+            run.kept, run.companions = None, ()
+
+
 def _take(thread: int | None, wait: bool) -> Batch | None:
     """The oldest batch that is ready. Later ones wait for it, so that the first fault wins."""
     with _lock:
@@ -119,6 +170,7 @@ def _take(thread: int | None, wait: bool) -> Batch | None:
                     continue
                 if not (wait or batch.arrived()):
                     return None
+            batch.owners = []
             return _batches.pop(index)
     return None
 
@@ -127,10 +179,7 @@ def _is_claimed(batch: Batch) -> bool:
     if not any(owner() is not None for owner in batch.owners):
         return False
     # A forward whose backward can no longer run was an evaluation.
-    return batch.backward or any(
-        run.had_backward or (run.context is not None and run.context() is not None)
-        for run in batch.runs
-    )
+    return counts(batch) or any(run.context and run.context() is not None for run in batch.runs)
 
 
 @atexit.register

@@ -1,0 +1,1 @@
+"""Gradient norms, clipping and the protected optimizer, on one rank or many."""

@@ -1,0 +1,107 @@
+"""Work out which ranks hold a model, and how many copies of each gradient they have."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from guarded.optim import wrappers
+
+_ASK = "pass process_group=, with all the ranks that hold a part of the model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    group: Any
+    holders: Sequence[int]  # by parameter: how many ranks of the group hold a shard or a copy
+
+    def copies(self, index: int, gradient: Tensor) -> int:
+        """How many times the group holds each element of a parameter's gradient."""
+        placements = enumerate(getattr(gradient, "placements", ()))
+        mesh: Any = getattr(gradient, "device_mesh", None)
+        shards = math.prod(mesh.size(dim) for dim, kind in placements if not kind.is_replicate())
+        return max(1, self.holders[index] // shards)
+
+
+def has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def require_group(group: Any) -> None:
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"process_group must be a group that this rank is in, not {group!r}")
+
+
+def is_sharded(parameters: Sequence[Tensor]) -> bool:
+    return any(hasattr(parameter, "device_mesh") for parameter in parameters)
+
+
+def find_layout(
+    parameters: Sequence[Tensor],
+    group: Any,
+    model: nn.Module | None = None,
+    replicated: bool = False,
+) -> Layout | None:
+    """None if this rank is on its own. Runs no collective."""
+    require_group(group)
+    if not has_peers():
+        return None
+    plain = [parameter for parameter in parameters if not hasattr(parameter, "device_mesh")]
+    meshes = {p.device_mesh: None for p in parameters if hasattr(p, "device_mesh")}
+    groups = wrappers.replica_groups(plain, model)
+    ranks = {mesh: frozenset(mesh.mesh.flatten().tolist()) for mesh in meshes}
+    ranks |= {g: frozenset(dist.get_process_group_ranks(g)) for g in set(groups) if g is not None}
+    if group is None:
+        group = _default_group(ranks, bool(meshes), replicated)
+    members = frozenset(dist.get_process_group_ranks(group))
+    if any(not ranks[mesh] <= members for mesh in meshes):
+        raise ValueError(f"a parameter's mesh has ranks outside the process group; {_ASK}")
+    if len(members) == 1:
+        return None
+    stage = len(members) if replicated else _span([held & members for held in ranks.values()])
+    # The other slices of a mesh hold copies, and so do the ranks beside a plain tensor.
+    holders = [
+        p.device_mesh.size() if hasattr(p, "device_mesh") and _is_root(p.device_mesh) else stage
+        for p in parameters
+    ]
+    return Layout(group, holders)
+
+
+def reduce_partial(parameters: Sequence[Tensor]) -> None:
+    """A sum of unknown terms has no norm. Finish it now, as the optimizer would have to."""
+    for parameter in parameters:
+        gradient: Any = parameter.grad
+        if any(kind.is_partial() for kind in getattr(gradient, "placements", ())):
+            parameter.grad = gradient.redistribute(placements=parameter.placements)  # type: ignore[attr-defined]
+
+
+def _default_group(ranks: dict[Any, frozenset[int]], has_meshes: bool, replicated: bool) -> Any:
+    world, sets = dist.get_world_size(), list(ranks.values())
+    if replicated or _span(sets) == world or len(frozenset().union(*sets)) == world:
+        return dist.group.WORLD
+    if not sets:
+        raise ValueError(
+            f"there are {world} ranks, and neither DDP nor a DTensor says how they share these "
+            f"parameters. For pipeline stages, {_ASK}. If you all-reduce the gradients yourself, "
+            "pass replicated=True. For a model of this rank alone, pass a group of one"
+        )
+    raise ValueError(
+        f"the parameters' {'meshes span' if has_meshes else 'DDP spans'} {_span(sets)} of {world} "
+        f"ranks, and the others may hold later stages, copies or another model; {_ASK}"
+    )
+
+
+def _span(sets: Sequence[frozenset[int]]) -> int:
+    """The size of the grid that has this rank's meshes and groups as its slices."""
+    mine = {held for held in sets if dist.get_rank() in held}
+    widest = [held for held in mine if not any(held < other for other in mine)]
+    if any(len(a & b) > 1 for a in widest for b in widest if a is not b):
+        raise ValueError("the parameters' meshes overlap in part; slice them from one DeviceMesh")
+    return math.prod(map(len, widest))
+
+
+def _is_root(mesh: Any) -> bool:
+    return mesh._get_root_mesh() is mesh

@@ -1,0 +1,118 @@
+"""The norms of tensors on this rank: accurate, and finite whenever the elements are."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from guarded.passes.readings import real_elements, widest_dtype
+
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_ROW = 1024  # the CPU adds squares one after another, so longer rows lose digits
+_SMALLEST_SAFE_NORM = 1e-12  # below this, squares may have underflowed in float32
+
+
+def main_device(tensors: Sequence[Tensor]) -> torch.device:
+    """Where the results for these tensors are gathered: the first accelerator, if there is one."""
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return tensor.device
+    return torch.device("cpu")
+
+
+def norms_of(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tensor:
+    """A vector with the p-norm of each tensor, or of its local shard, in the widest dtype."""
+    wide = widest_dtype(device)
+    if not tensors:
+        return torch.zeros(0, dtype=wide, device=device)
+    if torch.compiler.is_compiling():
+        return torch.stack([norm_of(_elements(t, p), p).to(device, wide) for t in tensors])
+    groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]]
+    groups = defaultdict(lambda: ([], []))
+    for index, tensor in enumerate(tensors):
+        if (
+            type(tensor) is not Tensor
+            or tensor.dtype not in _NARROW
+            or tensor.layout != torch.strided
+        ):
+            tensor = _elements(tensor, p)
+        indices, members = groups[tensor.device, tensor.dtype]
+        indices.append(index)
+        members.append(tensor)
+    found = [
+        _norms_of_alike(members, p).to(device, wide, non_blocking=True)
+        for _, members in groups.values()
+    ]
+    if len(found) == 1:
+        return found[0]
+    places = [index for indices, _ in groups.values() for index in indices]
+    by_place = dict(zip(places, torch.cat(found).unbind(), strict=True))
+    return torch.stack([by_place[index] for index in range(len(tensors))])
+
+
+def norm_of(tensor: Tensor, p: float) -> Tensor:
+    """The p-norm of a dense real tensor, from operators that compilers and lazy devices keep."""
+    wide = tensor.to(widest_dtype(tensor.device))
+    if not tensor.numel():
+        return wide.sum() + (math.inf if p < 0 else 0.0)  # what leaves a total as it is
+    if p == 2 and tensor.dtype is not wide.dtype and wide.dtype is torch.float64:
+        return (wide * wide).sum().sqrt()
+    if p == 0:
+        return (wide != 0).sum().to(wide.dtype)
+    sizes = wide.abs()
+    if p == 1:
+        return sizes.sum()
+    extreme = sizes.max() if p > 0 else sizes.min()
+    if math.isinf(p):
+        return extreme
+    unit = extreme.masked_fill(extreme / extreme != 1, 1)  # unless it is 0 or not finite
+    return (sizes / unit).pow(p).sum().pow(1 / p) * unit
+
+
+def total_of(norms: Tensor, p: float, narrow: bool) -> Tensor:
+    """The norm of norms. `narrow` says that they are of float32 or less, and cannot overflow."""
+    if narrow and p == 2 and norms.dtype is torch.float64 and (norms.is_cpu or norms.is_cuda):
+        return vector_norm(norms)  # type: ignore[no-any-return]
+    return norm_of(norms, p)
+
+
+def are_narrow(tensors: Sequence[Tensor]) -> bool:
+    return all(tensor.dtype in _NARROW for tensor in tensors)
+
+
+def _elements(tensor: Tensor, p: float) -> Tensor:
+    elements = real_elements(tensor)
+    if tensor.is_complex() and p != 2:
+        wide = elements.to(widest_dtype(elements.device))
+        elements = torch.hypot(wide[..., 0], wide[..., 1])
+    if p < 0 and tensor.layout != torch.strided and elements.numel() < tensor.numel():
+        return elements.new_zeros(1)  # the zeros that are not stored decide such a norm
+    return elements
+
+
+def _norms_of_alike(tensors: list[Tensor], p: float) -> Tensor:
+    first = tensors[0]
+    if first.dtype in _NARROW and first.is_cuda and p in (1, 2):
+        return torch.stack(torch._foreach_norm(tensors, p, dtype=torch.float64))
+    if first.dtype in _NARROW and first.is_cpu and p == 2:
+        norms = torch.stack([_norm_by_rows(tensor) for tensor in tensors])
+        if _SMALLEST_SAFE_NORM < sum(norms.tolist()) < math.inf:  # on the CPU, a read is no wait
+            return norms
+    return torch.stack([norm_of(tensor, p) for tensor in tensors])
+
+
+def _norm_by_rows(tensor: Tensor) -> Tensor:
+    """One pass at the speed of memory: short rows in float32, and their total in float64."""
+    size = tensor.numel()
+    if size > 4 * _ROW:
+        if not tensor.is_contiguous():
+            tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        rest = size % _ROW
+        flat = tensor.reshape(-1)
+        body = flat[: size - rest] if rest else flat
+        rows = vector_norm(body.view(-1, _ROW), dim=1, dtype=torch.float32)
+        tensor = torch.cat([rows, flat[size - rest :].float()]) if rest else rows
+    return vector_norm(tensor, dtype=torch.float64)  # type: ignore[no-any-return]

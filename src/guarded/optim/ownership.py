@@ -1,0 +1,59 @@
+"""Which batches belong to the next step of an optimizer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from guarded.compiler import engine
+from guarded.optim import wrappers
+from guarded.recording.runs import Batch
+from guarded.runtime import pending
+
+
+class Holdings:
+    """The parameters of an optimizer, which may gain more at any time."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self.parameters: list[Tensor] = []
+        self.ids: frozenset[int] = frozenset()  # also of what stands in for them in a graph
+        self._order: list[int] = []
+        self._ungathered: list[Any] = []
+
+    def refresh(self) -> list[Tensor]:
+        """The same list for as long as the parameters are the same."""
+        now = [p for group in self._optimizer.param_groups for p in group["params"]]
+        order = list(map(id, now))
+        if order != self._order:
+            self.parameters, self._order, self.ids = now, order, frozenset(order)
+            self._ungathered = wrappers.fsdp_records(now)
+        if self._ungathered and (found := wrappers.gathered(self._ungathered)):
+            self.ids |= set(map(id, found))
+            self._ungathered = [r for r in self._ungathered if not wrappers.gathered([r])]
+        return self.parameters
+
+    def take_part_in(self, batch: Batch) -> bool:
+        self.refresh()
+        if any(id(leaf) in self.ids and leaf.requires_grad for leaf in _leaves(batch)):
+            return True
+        # Watched tables and a bare loss belong to no optimizer. With only one, they are its own.
+        unattached = not batch.backward and not any(run.program.trains for run in batch.runs)
+        watched = any(run.alarm is not None for run in batch.runs)
+        if watched or (unattached and not any(True for _ in _leaves(batch))):
+            return len(pending.owners()) == 1
+        return False
+
+
+def _leaves(batch: Batch) -> Iterator[Tensor]:
+    """What the graphs of a batch were given, and then the leaves further upstream."""
+    forwards = [run.forward or run for run in batch.runs]
+    for run in forwards:
+        yield from (value for value in run.state if isinstance(value, Tensor))
+    seen: set[Any] = set()
+    for link in (link for run in forwards for link in run.links.values() if link.grad_fn):
+        for node in engine.upstream(link.grad_fn, stop=seen.__contains__):
+            if hasattr(node, "variable"):
+                yield node.variable
+        seen.add(link.grad_fn)

@@ -1,0 +1,355 @@
+"""An optimizer that clips, and skips bad steps, without making the host wait."""
+
+import dataclasses
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from guarded.fault import Fault
+from guarded.optim import updates
+from guarded.optim.clipping import order_of
+from guarded.optim.decisions import Decider, Decision, Scaling, Settings
+from guarded.optim.layouts import require_group
+from guarded.optim.ledger import Ledger
+from guarded.optim.ownership import Holdings
+from guarded.optim.scalars import as_scalar
+from guarded.optim.statistics import Statistics
+from guarded.optim.updates import Method
+from guarded.options import require_one_of
+from guarded.recording.runs import Batch
+from guarded.recording.verdict import reads_at_once
+from guarded.runtime import backward, loss_scaling, pending
+
+_KEY, _VERSION = "guarded", 1  # of the counts in a state_dict
+_COUNTS = ("steps", "skipped", "skipped_in_a_row")
+
+Number = TypeVar("Number", float, Tensor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats(Generic[Number]):
+    norm: Number  # of the last step's gradients, unscaled and before clipping
+    clip: Number  # the factor that they were clipped by
+    steps: Number  # calls of `step`, the skipped ones included
+    skipped: Number
+    skipped_in_a_row: Number
+
+
+def protect(
+    optimizer: Optimizer,
+    max_norm: float | Tensor | None = None,
+    *,
+    norm_type: float | str = 2.0,
+    on_fault: str = "skip",
+    max_skips: int | None = 10,
+    model: nn.Module | None = None,
+    scaler: Any = None,
+    process_group: Any = None,
+    replicated: bool = False,
+    reuse_norm: bool = False,
+    run_log: str | os.PathLike[str] | None = None,
+) -> "ProtectedOptimizer":
+    """Wrap an optimizer so that it clips its gradients and never applies a bad step.
+
+    Args:
+        max_norm: clip the gradients to this total norm. None does not clip.
+        norm_type: the order of that norm.
+        on_fault: "skip" logs a bad step and goes on. "raise" also holds every later update until
+            the `NonFiniteError` is out, so that it comes with clean weights.
+        max_skips: how many bad steps in a row are skipped before one raises. None for no limit.
+        model: a skipped step then also takes back its BatchNorm statistics.
+        scaler: the `GradScaler`. Overflows that it can cure are counted but not reported.
+        process_group: all the ranks that hold a part of the model, where its layout does not say.
+        replicated: the ranks hold copies of the parameters, which you all-reduce without DDP.
+        reuse_norm: take the norms from the compiled backward. Only for loops that do not change
+            gradients between `backward` and `step`.
+        run_log: a file to append each step's figures to, for `guarded report`.
+
+    >>> weight = torch.nn.Parameter(torch.ones(2))
+    >>> optimizer = guarded.protect(torch.optim.SGD([weight], lr=1.0), max_norm=1.0)
+    >>> for scale in (float("nan"), 100.0):
+    ...     weight.grad = torch.tensor([3.0, 4.0]) * scale
+    ...     optimizer.step()
+    >>> weight.data, optimizer.stats.skipped
+    (tensor([0.4000, 0.2000]), 1)
+    """
+    if isinstance(optimizer, ProtectedOptimizer):
+        raise ValueError("this optimizer is protected already")
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"protect needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if optimizer.defaults.get("differentiable"):
+        raise ValueError("protect does not support an optimizer with differentiable=True")
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if scaler is not None and not hasattr(scaler, "is_enabled"):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
+    if max_skips is not None and (type(max_skips) is not int or max_skips < 0):
+        raise ValueError(f"max_skips must be a whole number >= 0 or None, not {max_skips!r}")
+    require_group(process_group)
+    require_one_of("on_fault", on_fault, ("skip", "raise"))
+    p = order_of(norm_type)
+    if not p > 0:
+        raise ValueError(f"norm_type must be above 0, or the norm could hide a NaN; got {p}")
+    settings = Settings(
+        _limit(max_norm),
+        p,
+        on_fault,
+        model,
+        scaler,
+        process_group,
+        replicated,
+        max_skips,
+        reuse_norm and p == 2,
+        run_log,
+    )
+    return ProtectedOptimizer(optimizer, settings)
+
+
+def _limit(max_norm: Any) -> float | Tensor | None:
+    if max_norm is None or (isinstance(max_norm, Tensor) and not max_norm.is_cpu):
+        return None if max_norm is None else as_scalar(max_norm)
+    try:
+        limit = float(as_scalar(max_norm))
+    except TypeError:
+        limit = math.nan
+    if not limit > 0:
+        raise ValueError(f"max_norm must be above 0, or None for no clipping; got {max_norm!r}")
+    return limit
+
+
+def _shared(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+    )
+
+
+class _BadEvaluation(Exception):
+    """Leaves the step of an optimizer that calls the closure itself."""
+
+
+class ProtectedOptimizer(Optimizer):
+    """What `protect` returns. Groups, state and hooks are those of the wrapped `.optimizer`."""
+
+    _step_supports_amp_scaling = True  # so GradScaler hands over its scale and does not wait
+
+    param_groups, state, defaults = map(_shared, ("param_groups", "state", "defaults"))
+
+    def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
+        self.optimizer, self._settings = optimizer, settings
+        self._holdings = Holdings(optimizer)
+        self._holdings.refresh()
+        self._decider = Decider(self._holdings)
+        self._ledger = Ledger(optimizer, self._holdings, settings)
+        self._statistics = None if settings.model is None else Statistics(settings.model)
+        self._needs_closure = updates.needs_closure(optimizer)
+        self._start = Stats(0.0, 1.0, 0, 0, 0)
+        self._steps = 0
+        self._had_graphs = False
+        self._warned: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProtectedOptimizer, (self.optimizer, self._settings), {_KEY: self._counts()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if _KEY in state:
+            self._set_counts(state[_KEY])
+        else:
+            self.optimizer.__setstate__(state)
+
+    def __repr__(self) -> str:
+        return f"protect({self.optimizer!r}, max_norm={self.max_norm})"
+
+    @property
+    def max_norm(self) -> float | Tensor | None:
+        return self._settings.max_norm
+
+    @max_norm.setter
+    def max_norm(self, value: float | Tensor | None) -> None:
+        self._settings = dataclasses.replace(self._settings, max_norm=_limit(value))
+
+    @property
+    def stats(self) -> Stats[float]:
+        """Plain numbers, from the newest step whose verdict has arrived. Never waits."""
+        arrived = (entry for entry in reversed(self._ledger.unread) if entry[1].verdict.arrived())
+        entry = next(arrived, self._ledger.last_read)
+        if entry is None:
+            return self._start
+        seen = entry[1].outcome()
+        return Stats(seen.norm, seen.clip, entry[0] + 1, int(seen.skipped), int(seen.in_a_row))
+
+    @property
+    def device_stats(self) -> Stats[Tensor]:
+        """0-dim tensors on the device, for the last step."""
+        norm, clip, skipped, in_a_row = self._decider.head[:4].clone()
+        steps = torch.full_like(norm, self._steps, dtype=torch.int64)
+        return Stats(norm, clip, steps, skipped.long(), in_a_row.long())
+
+    @property
+    def last_fault(self) -> Fault | None:
+        return self._ledger.last_fault
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # for its own scheduler
+        if self._needs_closure:
+            loss, decision = self._step_with_evaluations(closure)
+        else:
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            decision = self._decide()
+            with torch.no_grad():
+                self._apply(decision)
+        if decision is not None:
+            self._close(decision)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._ledger.discard()
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**updates.with_host_counts(self.optimizer.state_dict()), _KEY: self._counts()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        counts = state_dict.get(_KEY, {"version": _VERSION, **dict.fromkeys(_COUNTS, 0)})
+        if not isinstance(counts, dict) or counts.get("version") != _VERSION:
+            raise ValueError(
+                f"this release reads version {_VERSION} of the counts under {_KEY!r} in an "
+                f"optimizer's state_dict, not {counts!r}; upgrade torch-guarded"
+            )
+        if not all(isinstance(counts.get(name), int | Tensor) for name in _COUNTS):
+            raise ValueError(f"the counts under {_KEY!r} are damaged: {counts!r}")
+        self._ledger.settle(wait=True)
+        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
+        self._set_counts(counts)
+
+    def _counts(self) -> dict[str, int]:
+        counts = [self._steps, *map(int, self._decider.head[2:4].tolist())]
+        return {"version": _VERSION, **dict(zip(_COUNTS, counts, strict=True))}
+
+    def _set_counts(self, counts: dict[str, Any]) -> None:
+        self._steps, skipped, in_a_row = (int(counts[name]) for name in _COUNTS)
+        self._decider.restart(skipped, in_a_row)
+        self._start = Stats(0.0, 1.0, self._steps, skipped, in_a_row)
+        self._ledger.last_read, self._ledger.faults_seen = None, 0
+        self._ledger.faults_in_a_row = in_a_row
+
+    def _decide(self) -> Decision:
+        backward.close_abandoned()
+        batches = self._ledger.take()
+        with torch.no_grad():
+            scaling = self._scaling(batches)
+            return self._decider.decide(self._settings, batches, scaling, self._ledger.faults_seen)
+
+    def _scaling(self, batches: list[Batch]) -> Scaling:
+        scaler = self._settings.scaler
+        if "found_inf" in vars(self):  # GradScaler.step is calling
+            scale = in_gradients = vars(self).get("grad_scale")
+            if scale is None and scaler is not None:
+                scale = scaler.scale(torch.ones_like(vars(self)["found_inf"]))
+            return Scaling(True, *(s if s is None else as_scalar(s) for s in (in_gradients, scale)))
+        if scaler is not None:
+            return Scaling(scaler.is_enabled())
+        return Scaling(any(map(loss_scaling.is_assumed, batches)))
+
+    def _apply(self, decision: Decision) -> None:
+        optimizer, parameters = self.optimizer, decision.parameters
+        method = updates.method_for(optimizer, parameters)
+        at_once = reads_at_once(decision.skip.device)
+        if at_once or method is Method.WAIT or updates.creates_state(optimizer):
+            if method is Method.WAIT and not at_once:
+                self._warn_of_waiting()
+            outcome = decision.outcome()
+            if outcome.skip:
+                return
+            unchanged = outcome.clip == 1 and vars(self).get("grad_scale") is None
+            divisor = None if unchanged else decision.divisor
+            if method is Method.FOLD:
+                updates.fold(optimizer, divisor, None)
+            else:
+                updates.scale(parameters, divisor)
+                optimizer.step()
+        elif method is Method.FOLD:
+            updates.fold(optimizer, decision.divisor, decision.skip)
+        else:
+            updates.scale(parameters, decision.divisor)
+            updates.step_and_undo(optimizer, parameters, decision.skip)
+
+    def _step_with_evaluations(self, closure: Any) -> tuple[Any, Decision | None]:
+        """Judge and clip each evaluation. One that is bad takes the whole step back."""
+        if closure is None:
+            raise TypeError(f"{type(self.optimizer).__name__}.step needs a closure")
+        roll_back = updates.rollback_point(self.optimizer, self._holdings.refresh())
+        losses: list[Any] = []
+        decisions: list[Decision] = []
+
+        def evaluate() -> Any:
+            losses.append(closure())
+            decision = self._decide()
+            decision.batches[:0] = decisions.pop().batches if decisions else []
+            decisions.append(decision)
+            if not reads_at_once(decision.skip.device):
+                self._warn_of_waiting()
+            if decision.outcome().skip:
+                raise _BadEvaluation
+            with torch.no_grad():
+                updates.scale(decision.parameters, decision.divisor)
+            return losses[-1]
+
+        try:
+            loss = self.optimizer.step(evaluate)
+        except _BadEvaluation:
+            roll_back()
+            loss = losses[0]
+        return loss, decisions[0] if decisions else None
+
+    def _close(self, decision: Decision) -> None:
+        self._decider.commit(decision)
+        if self._statistics is not None:
+            if reads_at_once(decision.skip.device) and not decision.outcome().skip:
+                self._statistics.save()
+            else:
+                self._statistics.restore_if(decision.skip)
+        if any(batch.backward for batch in decision.batches):
+            self._had_graphs = True
+        elif self._had_graphs and decision.parameters:
+            self._warn_once(
+                "no guarded graph ran in this step, though one did before. Past its recompile limit "
+                "torch.compile runs eagerly. Bad gradients are still skipped, but not blamed"
+            )
+        self._ledger.unread.append((self._steps, decision))
+        self._steps += 1
+        try:
+            self._ledger.settle(wait=False)
+            pending.safe_point(threading.get_ident())
+        finally:
+            pending.age()
+
+    def _warn_of_waiting(self) -> None:
+        self._warn_once(
+            f"the host waits for the device in each step of this {type(self.optimizer).__name__}, "
+            "whose update cannot be skipped on the device"
+        )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"guarded.protect: {message}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,47 @@
+"""What DDP and FSDP2 know about parameters. A parameter does not point back at either."""
+
+import gc
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+_replica_groups = WeakIdKeyDictionary()  # by parameter: the process group of its DDP, or None
+
+
+def replica_groups(parameters: Sequence[Tensor], model: nn.Module | None = None) -> list[Any]:
+    """For each parameter, the process group over which DDP copies it, or None."""
+    if any(parameter not in _replica_groups for parameter in parameters):
+        given = () if model is None else model.modules()
+        for wrapper in (*_among(given, DistributedDataParallel), *_live(DistributedDataParallel)):
+            ignored = getattr(wrapper, "parameters_to_ignore", ())
+            for name, parameter in wrapper.module.named_parameters():
+                if name not in ignored:
+                    _replica_groups[parameter] = wrapper.process_group
+    return [_replica_groups.setdefault(parameter, None) for parameter in parameters]
+
+
+def fsdp_records(parameters: Iterable[Tensor]) -> list[Any]:
+    """FSDP2's records of these sharded parameters."""
+    sharded = {id(parameter) for parameter in parameters if hasattr(parameter, "device_mesh")}
+    if not sharded:
+        return []
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    return [r for r in _live(FSDPParam) if id(getattr(r, "sharded_param", None)) in sharded]
+
+
+def gathered(records: Iterable[Any]) -> list[Tensor]:
+    """What FSDP2 puts in the place of sharded parameters while their module runs."""
+    return [record._unsharded_param for record in records if hasattr(record, "_unsharded_param")]
+
+
+def _live(kind: type) -> list[Any]:
+    return _among(gc.get_objects(), kind)
+
+
+def _among(objects: Iterable[Any], kind: type) -> list[Any]:
+    # Not isinstance, which asks proxies and deprecated objects for their class.
+    return [candidate for candidate in objects if kind in type(candidate).__mro__]
