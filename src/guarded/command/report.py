@@ -1,6 +1,8 @@
 """`guarded report`."""
 
+import errno
 import os
+import stat
 import sys
 from pathlib import Path
 
@@ -9,7 +11,8 @@ from guarded.runlog.report import make_page
 
 
 def report(log: str, output: str | None, quiet: bool) -> int:
-    os.stat(log)
+    if stat.S_ISDIR(os.stat(log).st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), log)
     target = Path(output) if output else Path(log.removesuffix(".gz")).with_suffix(".html")
     if target.is_dir():
         target /= Path(log).with_suffix(".html").name

@@ -14,6 +14,7 @@ from torch import Tensor
 from guarded.blame import faults
 from guarded.fault import Fault
 from guarded.faultfiles import container, records
+from guarded.faultfiles.operators import Recorded
 from guarded.faultfiles.tensors import read_tensor
 
 
@@ -56,6 +57,12 @@ class SavedFault:
                 saved_by = "" if self._torch == torch.__version__ else f" (torch {self._torch})"
                 raise NotReproduced(f"the saved fault{saved_by} did not recur: {origin.caveat}")
             fault = faults.describe(origin, batch, run, probe)
+        if isinstance(origin.sites[0].node.target, Recorded):
+            note = (
+                "note",
+                "the results of this operator were stored in the file, not computed again",
+            )
+            fault = dataclasses.replace(fault, details=(*fault.details, note))
         kept = {n: getattr(self.fault, n) for n in ("step", "microbatch", "rank", "source_lines")}
         return dataclasses.replace(fault, **kept), list(origin.inputs)
 

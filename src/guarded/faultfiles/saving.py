@@ -42,7 +42,7 @@ def _save(folder: Path, batch: Batch | None, sink: records.Sink | None, fault: F
     folder.mkdir(parents=True, exist_ok=True)
     ours = f"fault-step*-rank{fault.rank}.guarded"
     _remove_abandoned(folder, ours)
-    if (count := len(list(folder.glob(ours)))) >= getattr(options, "max_fault_files", 8):
+    if (count := len(list(folder.glob(ours)))) >= options.max_fault_files:
         return f"no: {folder} holds {count} from this rank; delete some, or raise max_fault_files"
     path = _free_name(folder, fault)
     header = _header(fault)
@@ -71,7 +71,7 @@ def _write_whole(path: Path, header: dict[str, Any], batch: Batch, sink: records
     manifest = container.encode_manifest({**header, "record": record, "tensors": tensors.entries})
     # An upper bound: the manifest is stored compressed, and each member has two headers.
     size = tensors.size + len(manifest) + 200 * (len(tensors.entries) + 2)
-    if size > getattr(run.program.options, "max_fault_bytes", 2**32):
+    if size > run.program.options.max_fault_bytes:
         raise Unsavable(f"a replay needs {size:,} bytes; raise max_fault_bytes")
     if 2 * size > shutil.disk_usage(path.parent).free:  # the next checkpoint matters more
         raise Unsavable(f"a replay needs {size:,} bytes, over half of what is free on the disk")

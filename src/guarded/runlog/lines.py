@@ -1,5 +1,6 @@
 """The lines of a run log. docs/files.md describes them."""
 
+import contextlib
 import json
 import linecache
 import math
@@ -49,6 +50,8 @@ def fault(fault: Fault) -> str:
     for file, line in list(dict.fromkeys([*places, *fault.suspects]))[:_MOST_SOURCES]:
         first = max(1, line - _LINES_AROUND)
         text = [row.rstrip() for row in linecache.getlines(file)[first - 1 : line + _LINES_AROUND]]
+        with contextlib.suppress(OSError):  # the working directory may be gone
+            file = file.removeprefix(os.getcwd() + os.sep)
         sources.append({"file": file, "line": line, "first": first, "text": text})
     return _line(type="fault", fault=fault.to_dict(), report=str(fault), sources=sources)
 

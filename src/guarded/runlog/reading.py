@@ -5,11 +5,13 @@ import codecs
 import dataclasses
 import gzip
 import io
+import itertools
 import json
 import math
 import os
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +21,16 @@ from guarded.runlog import lines
 
 Progress = Callable[[int, int], None]
 
+_decode = json.JSONDecoder().raw_decode
+
 _ROWS_PER_BLOCK = 4096
 _MOST_LINES_PER_RECORD = 100_000
 _PADDING = " \t\r\n\0\x1a\ufeff\u00a0,"  # a crash leaves zeros; a joined file, byte order marks
+# A step exactly as guarded writes it. A stretch of these is parsed at once, which is much faster.
+_STEP = re.compile(
+    r'\{"type":"step","step":(\d{1,15}),"loss":"?([^,"]+)"?,"norm":"?([^,"]+)"?,'
+    r'"clip":"?([^,"]+)"?,"skipped":(true|false),"norms":\[(.*)\]\}$'
+)
 
 
 class RunLogError(ValueError):
@@ -89,9 +98,12 @@ def read_log(path: str, progress: Progress, faults_only: bool = False) -> Histor
         stream: Any = gzip.GzipFile(fileobj=file) if head.startswith(b"\x1f\x8b") else file
         text = io.TextIOWrapper(stream, _encoding_of(head), errors="replace")
         try:
-            for count, (number, record) in enumerate(_records(text, faults_only)):
-                reader.take(number, record)
-                if size and count % 4096 == 0:
+            for number, record in _records(text, faults_only):
+                if isinstance(record, tuple):
+                    reader.take_steps(number, record)
+                else:
+                    reader.take(number, record)
+                if size and file.seekable():
                     progress(file.tell(), size)
         except (EOFError, zlib.error):
             reader.history.cut_off = True
@@ -107,43 +119,57 @@ def _encoding_of(head: bytes) -> str:
 
 
 def _records(text: Iterable[str], faults_only: bool) -> Iterator[tuple[int, Any]]:
-    """Each record after its line number; None for one that is not JSON."""
-    decode = json.JSONDecoder().raw_decode
+    """After its line number, each record (None if it is not JSON) or tuple of `_STEP` matches."""
+    number = 1
+    for kind, stretch in itertools.groupby((_STEP.match(line) or line for line in text), type):
+        if kind is str:
+            number = yield from _parsed(stretch, number)
+            continue
+        while steps := tuple(itertools.islice(stretch, _ROWS_PER_BLOCK)):
+            if not faults_only:
+                yield number, steps
+            number += len(steps)
+
+
+def _parsed(text: Iterable[Any], first: int) -> Generator[tuple[int, Any], None, int]:
+    """Returns the number of the next line."""
     spread: list[str] = []  # a record that an editor has formatted over many lines
-    closing, opened = "", 0
-    for number, line in enumerate(text, start=1):
+    closing, opened, number = "", 0, first
+    for number, line in enumerate(text, start=first):
         rest = line.strip(_PADDING)
         if spread and (rest.startswith('{"type"') or len(spread) > _MOST_LINES_PER_RECORD):
             yield opened, None
             spread = []
         if spread:
             spread.append(line)
-            if line.rstrip(_PADDING) != closing:
-                continue
-            rest, spread = "".join(spread).strip(_PADDING), []
+            if line.rstrip(_PADDING) == closing:
+                yield from ((opened, record) for record in _values("".join(spread)))
+                spread = []
         elif rest == "{":
             spread, opened = [line], number
             closing = line.rstrip().lstrip("\ufeff").replace("{", "}")
-            continue
-        elif rest in ("[", "]") or (faults_only and rest.startswith('{"type":"step"')):
-            continue
-        while rest:
-            try:
-                record, end = decode(rest)
-            except (ValueError, RecursionError):
-                # Another record may follow a cut one on its line.
-                record, end = None, max(0, rest.find('{"type"', 1)) or len(rest)
-            for item in record if isinstance(record, list) else (record,):
-                yield number, item
-            rest = rest[end:].lstrip(_PADDING)
+        elif rest not in ("[", "]"):
+            yield from ((number, record) for record in _values(rest))
     if spread:
         yield opened, None
+    return number + 1
+
+
+def _values(text: str) -> Iterator[Any]:
+    while text := text.strip(_PADDING):
+        try:
+            value, end = _decode(text)
+        except (ValueError, RecursionError):
+            # Another record may follow a cut one on its line.
+            value, end = None, max(0, text.find('{"type"', 1)) or len(text)
+        yield from value if isinstance(value, list) else (value,)
+        text = text[end:]
 
 
 class _Reader:
     def __init__(self, path: str) -> None:
         self.path, self.history = path, History()
-        self.columns: list[int] | None = None
+        self.columns: list[int] = []
         self.norms = array.array("f")
         self.rows = 0
         self.understood = 0
@@ -172,6 +198,30 @@ class _Reader:
         else:
             self.understood += 1
             self.ends_badly = False
+
+    def take_steps(self, first: int, matches: Sequence[re.Match[str]]) -> None:
+        steps, loss, norm, clip, skipped, rows = zip(*(m.groups() for m in matches), strict=True)
+        try:
+            losses = [math.nan if text == "null" else float(text) for text in loss]
+            totals, clips = list(map(float, norm)), list(map(float, clip))
+            if not all(rows):
+                raise ValueError("no modules")
+            norms = np.loadtxt(rows, np.float32, None, ",", quotechar='"', ndmin=2)
+        except ValueError:
+            for number, match in enumerate(matches, start=first):
+                for record in _values(match.string):
+                    self.take(number, record)
+            return
+        self._close_block()
+        history = self.history
+        history.blocks.append(Block(len(history.steps), self._columns(norms.shape[1]), norms))
+        history.steps.extend(map(int, steps))
+        history.loss.extend(losses)
+        history.has_loss.extend(text != "null" for text in loss)
+        history.norm.extend(totals)
+        history.clip.extend(clips)
+        history.skipped.extend(text == "true" for text in skipped)
+        self.understood, self.ends_badly = self.understood + len(matches), False
 
     def finish(self) -> History:
         self._close_block()
@@ -203,6 +253,11 @@ class _Reader:
         known = self.history.modules
         self.columns = [known.setdefault(name, len(known)) for name in names]
 
+    def _columns(self, count: int) -> list[int]:
+        if count != len(self.columns):  # the line with their names is gone
+            self._modules([f"(unnamed module {index})" for index in range(count)])
+        return self.columns
+
     def _step(self, record: dict[str, Any]) -> None:
         step, loss, skipped = int(record["step"]), record["loss"], record["skipped"]
         value = math.nan if loss is None else float(loss)
@@ -213,8 +268,7 @@ class _Reader:
             norms = array.array("f", record["norms"])
         except TypeError:
             norms = array.array("f", [float(norm or 0) for norm in record["norms"]])
-        if self.columns is None or len(norms) != len(self.columns):  # the names' line is gone
-            self._modules([f"(unnamed module {index})" for index in range(len(norms))])
+        self._columns(len(norms))
         history = self.history
         history.steps.append(step)
         history.loss.append(value)

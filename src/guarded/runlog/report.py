@@ -17,7 +17,7 @@ from guarded.runlog.reading import History, Progress, RunLogError, Source, read_
 from guarded.runlog.summary import Placed, summarise
 
 _MOST_CARDS = 200
-_MOST_REPEATS_LISTED = 40
+_MOST_REPEATS_LISTED = 12
 
 
 def make_page(path: str, progress: Progress) -> tuple[str, list[str]]:
@@ -123,9 +123,7 @@ def _card(group: Sequence[Placed]) -> str:
         module, step = escape(first.rise[0] or "the model"), first.rise[1]
         rows.append(("before", f"the norm of <code>{module}</code> rose first, at step {step:,}"))
     if repeats := group[1:]:
-        listed = " ".join(_jump(p, _when(p)) for p in repeats[:_MOST_REPEATS_LISTED])
-        more = len(repeats) - _MOST_REPEATS_LISTED
-        rows.append(("again", listed + (f" and {more:,} more" if more > 0 else "")))
+        rows.append(("again", _repeats(repeats)))
     labels = [label for label, _ in rows]
     described = "".join(
         f"<dt>{'' if index and label == labels[index - 1] else escape(label)}</dt><dd>{text}</dd>"
@@ -140,8 +138,15 @@ def _card(group: Sequence[Placed]) -> str:
     )
 
 
-def _when(placed: Placed) -> str:
-    return f"step {placed.fault.step:,}" + (f", rank {r}" if (r := placed.fault.rank) else "")
+def _repeats(repeats: Sequence[Placed]) -> str:
+    def button(placed: Placed) -> str:
+        rank = f", rank {placed.fault.rank}" if placed.fault.rank else ""
+        return _jump(placed, f"{placed.fault.step:,}{rank}")
+
+    if len(repeats) <= _MOST_REPEATS_LISTED:
+        return f"at step {' '.join(map(button, repeats))}"
+    first = " ".join(map(button, repeats[: _MOST_REPEATS_LISTED // 2]))
+    return f"{len(repeats):,} times, at step {first} … {button(repeats[-1])}"
 
 
 def _jump(placed: Placed, text: str) -> str:

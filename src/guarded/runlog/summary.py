@@ -40,7 +40,7 @@ class Placed:
 def summarise(history: History) -> tuple[dict[str, Any], list[Placed]]:
     """What the page's script draws, and the faults in order."""
     if not history.steps:
-        return {"start": []}, [Placed(fault, None, None) for fault in history.faults]
+        return {"start": [], "end": []}, [Placed(fault, None, None) for fault in history.faults]
     steps = np.asarray(history.steps)
     back = np.concatenate([[0], np.maximum(0, steps[:-1] + 1 - steps[1:])])
     positions = steps + np.cumsum(back)

@@ -106,17 +106,17 @@ function drawSeries(id) {
   pen.clip();
   const bar = (column, top, tall, least) => {
     const left = x(data.start[column]), wide = Math.max(least, x(data.end[column]) - left);
-    pen.fillRect(Math.min(left, width - RIGHT - least), top, wide, tall);
+    return [Math.min(left, width - RIGHT - least), top, wide, tall];
   };
+  const skips = new Path2D(); // one shape, so that a crowd of them does not hide the curve
+  for (const column of shown) if (data.skips[column]) skips.rect(...bar(column, 0, height, 2));
   pen.fillStyle = colour("skip");
-  for (const column of shown.filter((c) => data.skips[c])) {
-    pen.globalAlpha = x(data.end[column]) - x(data.start[column]) > 3 ? 0.25 : 0.7;
-    bar(column, 0, height, 1.5);
-  }
+  pen.globalAlpha = 0.35;
+  pen.fill(skips);
   pen.fillStyle = colour("clip");
   for (const column of id === "norm" ? shown.filter((c) => data.clips[c]) : []) {
     pen.globalAlpha = 0.2 + (0.8 * data.clips[column]) / data.count[column];
-    bar(column, bottom + 3, 5, 1);
+    pen.fillRect(...bar(column, bottom + 3, 5, 1));
   }
   pen.globalAlpha = 1;
   if (scale) drawCurve(pen, series, shown, x, scale.y, colour(id));
