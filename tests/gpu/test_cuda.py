@@ -1,6 +1,7 @@
 """What only a real device can show: waits, CUDA graphs and verdicts that truly arrive late."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -132,8 +133,11 @@ def test_cuda_graphs_are_captured_as_often_as_without_the_guard(by_block, protec
         torch.compiler.reset()
         counters.clear()
         model = Net().to(DEVICE)
-        for module in model.children() if by_block else [model]:
-            module.compile(backend=backend, mode="reduce-overhead")
+        compile = functools.partial(torch.compile, backend=backend, mode="reduce-overhead")
+        if by_block:
+            model.body, model.head = compile(model.body), compile(model.head)
+        else:
+            model = compile(model)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         if protected and backend == "guarded":
             optimizer = guarded.protect(optimizer, max_norm=1.0)

@@ -67,7 +67,8 @@ def read_signature(
         found = [
             (_index(desc, held), node) for desc, node in outputs if isinstance(_outer(desc), kind)
         ]
-        return [(index, node) for index, node in found if index is not None]
+        # Sizes, and the device mesh of a DTensor, are outputs too.
+        return [(i, node) for i, node in found if i is not None and _is_tensor(node)]
 
     if backward:
         tangents = [node for node in inputs if node.name.startswith("tangents")]
@@ -124,6 +125,10 @@ def graph_break_of(gm: GraphModule) -> list[tuple[str, int]]:
     if reason is None or not reason.graph_break:
         return []
     return [(frame.filename, frame.lineno) for frame in reason.user_stack if frame.lineno]
+
+
+def _is_tensor(node: Node) -> bool:
+    return "val" not in node.meta or isinstance(node.meta["val"], torch.Tensor)
 
 
 def _source_of(node: Node) -> str:

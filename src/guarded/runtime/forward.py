@@ -118,17 +118,16 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
 
     step.runs.append(ref(run))
     call.runs.append(run)
-    if run.verdict is None or run.verdict.clean:
-        arrived = True
-    elif (arrived := run.arrived()) and run.is_unusual():
+    clean = run.verdict is None or run.verdict.clean
+    if not clean and run.arrived() and run.is_unusual():
         step.suspicious = True
     if not step.suspicious:
         if program.trains:
             if loose is not None:
                 run.hold_loosely(loose, step.bytes)
-        elif arrived and not torch.is_grad_enabled():
+        elif clean and not torch.is_grad_enabled():
             run.kept = None
-        else:
+        elif clean or program.graph_break or not run.arrived():  # else its result may be a fault
             run.await_verdict(step.bytes)
     if call.frame is None:
         _end_bare_graph(call, run, outputs)

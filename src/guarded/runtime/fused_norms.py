@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from guarded.blame import names
@@ -13,6 +14,7 @@ from guarded.passes import readings
 from guarded.passes.plan import Role
 from guarded.recording.runs import Run
 
+_DENSE = (torch.nn.Parameter, Tensor)
 _ADDED_TO = -1  # `.grad` was there before the backward
 _OTHER = -2  # `.grad` is not the graph's output: it was copied, or other code contributed
 
@@ -72,7 +74,7 @@ def note(run: Run, outputs: Sequence[Any]) -> None:
             if leaf.grad is not None:
                 run.accumulates = True
                 found.append((argument, _ADDED_TO, 0))
-            elif gradient.is_sparse:
+            elif type(leaf) not in _DENSE or gradient.layout is not torch.strided:
                 found.append((argument, _OTHER, 0))
             else:
                 found.append((argument, gradient.data_ptr(), gradient._version))
@@ -104,7 +106,7 @@ def _stamp(norms: Norms, run: Run, state: Sequence[Any]) -> None:
         gradient = leaf.grad
         if address == _ADDED_TO:
             norms.accumulated.add(id(leaf))
-        elif type(gradient) is Tensor and not gradient.is_sparse:
+        elif type(gradient) is Tensor and gradient.layout is torch.strided:
             now = gradient.data_ptr(), gradient._version
             shared |= now != (address, version)
             norms.stamps[id(leaf)] = (now == (address, version), *now)
@@ -123,7 +125,7 @@ def is_untouched(norms: Norms, parameter: Tensor) -> bool:
     global _wanted
     _wanted = True
     stamp, gradient = norms.stamps.get(id(parameter)), parameter.grad
-    if stamp is None or type(gradient) is not Tensor or gradient.is_sparse:
+    if stamp is None or type(gradient) is not Tensor or gradient.layout is not torch.strided:
         return False
     return stamp[1:] == (gradient.data_ptr(), gradient._version)
 
