@@ -302,6 +302,55 @@ def test_the_mean_of_an_empty_selection(replay_bytes):
     assert source_of(fault) == "mean = positive.mean()"
 
 
+def test_an_input_that_the_graph_overwrote_is_not_blamed():
+    def program(x):
+        x.log_()
+        return x * 2
+
+    fault = fault_of(lambda: compiled(program)(-torch.ones(3)))
+    assert (fault.phase, source_of(fault), fault.exact) == ("forward", "x.log_()", False)
+
+
+def test_a_label_that_is_masked_too_late():
+    def loss(x, labels):
+        return torch.where(labels.isnan(), 0, (x - labels) ** 2).sum()
+
+    x, labels = torch.ones(2, requires_grad=True), torch.tensor([1, math.nan])
+    fault = fault_of(lambda: compiled(loss)(x, labels).backward())
+    assert (fault.phase, fault.tensor) == ("input", "labels")
+    assert "before the first operator" in rows(fault, "why")[0]
+
+
+def test_a_higher_order_operator_is_blamed_as_a_whole():
+    def program(x):
+        chosen = torch.cond(x.sum() < 0, lambda x: x.log(), lambda x: x.sin(), (x,))
+        return chosen * 2
+
+    fault = fault_of(lambda: compiled(program)(-torch.ones(3)))
+    assert (fault.op, source_of(fault)[:6]) == ("cond", "chosen")
+    assert rows(fault, "within")
+
+
+def test_any_key_can_be_part_of_a_module_name():
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = nn.ModuleDict({"en-de": Block()})
+
+        def forward(self, x):
+            return self.heads["en-de"](x)
+
+    model = Heads()
+    spoil(model.heads["en-de"].gain, -1)
+    assert fault_of(lambda: step(compiled(model))).module == "heads.en-de"
+
+
+def test_a_parameter_outside_any_module_is_named_by_its_variable():
+    weight = nn.Parameter(torch.tensor([math.nan]))
+    fault = fault_of(lambda: compiled(lambda x: (weight * x).sum())(torch.ones(1)).backward())
+    assert (fault.phase, fault.tensor) == ("parameter", "weight")
+
+
 class Dropper(nn.Module):
     """Fails only where dropout has taken a whole row."""
 
@@ -325,15 +374,14 @@ class Dropper(nn.Module):
     ],
 )
 def test_replay_draws_the_same_dropout_mask(inner, device):
-    class Watched(Dropper):
-        def forward(self, x):
-            total = F.dropout(self.proj(x).abs() + 1, 0.5).sum(-1)
-            return total.log().mean(), (total == 0).sum()
+    def loss_and_count(x):
+        total = F.dropout(x.abs() + 1, 0.5).sum(-1)
+        return total.log().mean(), (total == 0).sum()
 
     found = []
-    model = compiled(Watched().to(device), inner, on_fault=found.append)
+    model = compiled(loss_and_count, inner, on_fault=found.append)
     for _ in range(3):
-        loss, empty_rows = model(torch.randn(2048, 3, device=device))
+        loss, empty_rows = model(torch.randn(2048, 3, device=device, requires_grad=True))
         loss.backward()
         guarded.check()
         assert (found[-1].op, found[-1].exact) == ("log", True)

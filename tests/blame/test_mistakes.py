@@ -38,9 +38,9 @@ def duplicate(x):
     x[1] = x[0]
 
 
-def faulty(phase, op, spoil=zero_row, dtype=torch.float32, shortlisted=True):
+def faulty(phase, op, spoil=zero_row, dtype=torch.float32):
     def add(case):
-        FAULTY.append(pytest.param(case, phase, op, spoil, dtype, shortlisted, id=case.__name__))
+        FAULTY.append(pytest.param(case, phase, op, spoil, dtype, id=case.__name__))
 
     return add
 
@@ -507,22 +507,19 @@ def no_replay(*_):
     raise NotReplayable("replay is off")
 
 
-@pytest.mark.parametrize(("case", "phase", "op", "spoil", "dtype", "shortlisted"), FAULTY)
-def test_mistake_is_blamed(case, phase, op, spoil, dtype, shortlisted, monkeypatch):
+@pytest.mark.parametrize(("case", "phase", "op", "spoil", "dtype"), FAULTY)
+def test_mistake_is_blamed(case, phase, op, spoil, dtype, monkeypatch):
     lines, first = inspect.getsourcelines(case)
     (line,) = [number for number, text in enumerate(lines, first) if "# culprit" in text]
     _, bad_step = prepare(case, spoil, dtype)
     fault = fault_of(bad_step)
-    print(fault)
-    assert (fault.exact, fault.phase, fault.module) == (True, phase, "case")
-    assert (fault.file, fault.line, fault.op) == (__file__, line, op or fault.op)
+    assert (fault.exact, fault.phase, fault.module) == (True, phase, "case"), str(fault)
+    assert (fault.file, fault.line, fault.op) == (__file__, line, op), str(fault)
 
     monkeypatch.setattr(faults, "exact_origin", no_replay)  # spares a second compilation
     fault = fault_of(bad_step)
-    print(fault)
     assert not fault.exact
-    if shortlisted:
-        assert (__file__, line) in fault.suspects[:3]
+    assert (__file__, line) in fault.suspects[:3], str(fault)
 
 
 @pytest.mark.parametrize(("case", "spoil", "dtype"), HEALTHY)

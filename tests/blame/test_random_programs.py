@@ -7,7 +7,7 @@ For a long run, which goes on past failures and prints its tally:
 
     GUARDED_PROGRAMS=5000 GUARDED_INNER=aot_eager pytest -s tests/blame/test_random_programs.py
 
-GUARDED_SEED chooses other programs.
+GUARDED_SEED chooses other programs, and GUARDED_DEVICE another device.
 """
 
 import collections
@@ -28,6 +28,7 @@ st = hypothesis.strategies
 LONG = "GUARDED_PROGRAMS" in os.environ
 COUNT = int(os.environ.get("GUARDED_PROGRAMS", "25"))
 INNER = os.environ.get("GUARDED_INNER", "aot_eager")
+DEVICE = os.environ.get("GUARDED_DEVICE", "cpu")
 SEED = int(os.environ.get("GUARDED_SEED", "0"))
 
 # Every value is 4 x 4. A step makes V from the earlier values A and B; `;` starts a new line.
@@ -205,7 +206,7 @@ class State(torch.nn.Module):
 def build(program, source=None):
     scope = {"torch": torch, "F": F, "eagerly": eagerly, "__name__": "program"}
     exec(compile(source or program.source, "program.py", "exec"), scope)
-    return type("Model", (State,), {"forward": scope["forward"]})().to(program.dtype)
+    return type("Model", (State,), {"forward": scope["forward"]})().to(DEVICE, program.dtype)
 
 
 def run(program, model, call, plants):
@@ -219,7 +220,7 @@ def run(program, model, call, plants):
     model.mean.zero_()
     model.weight.data.copy_(given.pop("weight"))
     with torch.set_grad_enabled(program.ending != "no gradients"):
-        result = call(*(value.to(program.dtype) for value in given.values()))
+        result = call(*(value.to(DEVICE, program.dtype) for value in given.values()))
         if result.requires_grad:
             (result if program.ending == "loss" else result.square().mean()).backward()
     gradients = [p.grad for p in model.parameters() if p.grad is not None]

@@ -17,6 +17,9 @@ _SOFTMAX = "a row holds nothing but -inf, or holds +inf; leave one position of e
 _NOT_DEFINITE = "the matrix is not positive definite; add a multiple of the identity"
 _FLOAT16 = "float16 ends at 65504; scale down earlier, or compute this in bfloat16 or float32"
 _INF_TIMES_0 = "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
+MASKED_TOO_LATE = (
+    "the loss drops it, but the backward multiplies it by 0; replace it before the first operator"
+)
 
 _FORWARD = {
     "log log2 log10": _LOG,

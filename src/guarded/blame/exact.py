@@ -5,7 +5,7 @@ import math
 import torch
 from torch.fx import Node
 
-from guarded.blame import links, marks, places
+from guarded.blame import links, marks, names, places
 from guarded.blame.links import Hop, Site
 from guarded.blame.marks import Lead, Mark
 from guarded.blame.origin import Origin
@@ -20,6 +20,14 @@ def exact_origin(batch: Batch, sink: Site) -> Origin:
     if start is None:
         raise NotReplayable("the replay gave a finite value")
     birth = marks.find_birth(start, search.cross)
+    run, node = birth.mark.site
+    # What such an argument held before is unknown, unless its own probe says that it was bad.
+    guessed, fired = (
+        search.replay_of(run).guessed,
+        [run.program.probes[i].node for i in run.fired()],
+    )
+    if guessed and not (node.op == "placeholder" and node.name in fired):
+        raise NotReplayable(f"the graph overwrote its input `{names.tensor_name(run, guessed[0])}`")
     return Origin(
         sites=[birth.mark.site],
         kind=birth.kind,

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -134,6 +135,8 @@ def describe(origin: Origin, batch: Batch, run: Run, probe: Probe) -> Fault:
     why = fields.pop("why", None) or advice.why(
         fields["phase"], fields.get("op"), origin.kind, origin.inputs
     )
+    if fields["phase"] == "input" and run.forward is not None and run.forward.losses:
+        why = advice.MASKED_TOO_LATE
     rows = [
         *advice.input_rows(origin.inputs),
         *notes,
@@ -174,10 +177,17 @@ def _operator(origin: Origin) -> Described:
     elif rule_of(site.node).form is Form.WAIT:
         fields.update(phase="outside", op=name_of(site.node.all_input_nodes[0].target))
         fields["why"] = "this rank received it from another"
+    elif isinstance(site.node.target, torch._ops.HigherOrderOperator):
+        notes.append(("within", f"`{fields['op']}` counts as one operator; look at what it calls"))
     if origin.mask is not None:
         run, mask = origin.mask
         written = None if mask.op == "placeholder" else places.place_of(origin.mask)
-        where = f"written at line {written[1]}" if written else f"in {names.tensor_name(run, mask)}"
+        if written is None:
+            where = f"in {names.tensor_name(run, mask)}"
+        elif fields["place"] and fields["place"][0] == written[0]:
+            where = f"written at line {written[1]}"
+        else:
+            where = f"written at {os.path.basename(written[0])}:{written[1]}"
         notes.append(("mask", f"the Inf {where} is taken to be deliberate"))
     return fields, notes
 
@@ -200,9 +210,8 @@ def _entry(origin: Origin, batch: Batch) -> Described:
         ]
         made = places.place_of(Site(run.forward, result[0])) if result else None
         fields.update(phase="outside", place=stopped or made)
-        after = (
-            "after this graph break" if stopped else "that uses this line's result, as a loss does"
-        )
+        used = "this line's result" if made else "the model's result"
+        after = "after this graph break" if stopped else f"that uses {used}, as a loss does"
         fields["why"] = f"the gradient was born in the backward of eager code {after}"
         eager = list(dict.fromkeys(links.eager_nodes_after(batch, run.forward)))
         fields["op"] = eager[0] if len(eager) == 1 else None

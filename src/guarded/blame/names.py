@@ -14,7 +14,7 @@ from torch.fx import Node
 from guarded.compiler.frames import uncompiled
 from guarded.recording.runs import Run
 
-_STEP = re.compile(r"\.(\w+)|\['([^']+)'\]|\[(\d+)\]|, '([^']+)'\)")
+_STEP = re.compile(r"\.([^.,()\[\]]+)|\['([^']+)'\]|\[(\d+)\]|, '([^']+)'\)")
 _PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "_checkpoint_wrapped_module"}
 
 _registered: list["weakref.ref[nn.Module]"] = []
@@ -69,7 +69,9 @@ def argument_name(run: Run, index: int) -> str:
         path = path_of(source)
         known = list(_names_of(run, run.state[index])) if index < len(run.state) else []
         fitting = [name for name in known if _shared(name[::-1], path[::-1]) == len(path) - 1]
-        return ".".join((fitting or known)[0]) if known else _resolve(run, source)
+        if known:
+            return ".".join((fitting or known)[0])
+        return _resolve(run, source) if len(path) > 1 else path[0]
     if source.startswith("L['self']"):
         return _resolve(run, source)
     return re.sub(r"^[LG]\['([^']+)'\]", r"\1", source)

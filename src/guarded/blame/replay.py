@@ -49,6 +49,7 @@ class Replay(Interpreter):
         self.marks: dict[Node, Any] = {}  # a Mark, or a tuple of them for several results
         self.saved: dict[Node, Any] = {}
         self.columns: dict[str, int] = {}
+        self.guessed: list[Node] = []  # arguments that the run overwrote with non-finite values
         self._probed_columns = {p.node for p in run.program.probes if p.role is Role.COLUMN}
         self._to_save = set(run.program.signature.saved if not run.program.backward else ())
         self._last_writer: dict[int, tuple[int, Mark]] = {}
@@ -102,6 +103,9 @@ class Replay(Interpreter):
         learned = isinstance(value, torch.nn.Parameter)
         if written and isinstance(value, Tensor):
             value = value.detach().clone()
+            argument = self.record.program.argument_of(node)
+            if argument and not argument.is_state and marks.codes_of(value) is not None:
+                self.guessed.append(node)
             if can_be_non_finite(value) and not self.assumptions.state_was_bad:
                 value.nan_to_num_(0.0, 0.0, 0.0)
         self.env[node] = value
