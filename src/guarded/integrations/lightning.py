@@ -1,0 +1,201 @@
+"""A Lightning callback that skips bad steps and says where they were born."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, strategies
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import guarded
+from guarded.backends import Backend
+from guarded.integrations.patching import backend_or_default, compiled_in_place, replaced
+from guarded.optim.protection import ProtectedOptimizer
+from guarded.options import require_one_of
+
+_STEP_FOR_THEMSELVES = (
+    strategies.DeepSpeedStrategy,
+    strategies.FSDPStrategy,
+    strategies.SingleDeviceXLAStrategy,
+    strategies.XLAStrategy,
+)
+
+
+class GuardedCallback(Callback):
+    """Guard a fit: `Trainer(callbacks=[GuardedCallback()])`.
+
+    It compiles `training_step`, clips at `gradient_clip_val`, skips bad steps, and logs
+    `guarded/grad_norm` and `guarded/skipped_steps`.
+
+    Args:
+        backend: from `guarded.backend(...)`, for options such as `fault_dir`.
+        on_fault, max_skips, run_log: as for `guarded.protect`.
+
+    >>> from guarded.integrations.lightning import GuardedCallback
+    >>> callback = GuardedCallback(backend=guarded.backend(level="ops"), on_fault="raise")
+    >>> callback.protected_optimizers  # until trainer.fit()
+    []
+    """
+
+    def __init__(
+        self,
+        *,
+        backend: Backend | None = None,
+        on_fault: str = "skip",
+        max_skips: int | None = 10,
+        run_log: str | os.PathLike[str] | None = None,
+    ) -> None:
+        require_one_of("on_fault", on_fault, ("skip", "raise"))
+        self._backend = backend_or_default(backend)
+        self._options: dict[str, Any] = {
+            "on_fault": on_fault,
+            "max_skips": max_skips,
+            "run_log": run_log,
+        }
+        self._protected: dict[Optimizer, ProtectedOptimizer] = {}
+        self._loaded: list[Any] = []
+        self._patches: contextlib.ExitStack | None = None
+
+    @property
+    def protected_optimizers(self) -> list[ProtectedOptimizer]:
+        """One for each of `trainer.optimizers`, with its `stats` and `last_fault`."""
+        return list(self._protected.values())
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and isinstance(trainer.strategy, _STEP_FOR_THEMSELVES):
+            raise ValueError(
+                f"GuardedCallback does not work with {type(trainer.strategy).__name__}; "
+                "use one device, DDP, or ModelParallelStrategy"
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._protect(trainer, pl_module)
+        guarded.register(pl_module)
+        patches = self._patches = contextlib.ExitStack()
+        # Optimizers are swapped only as they step, so schedulers, other callbacks and checkpoints
+        # see the ones that the module configured.
+        plugin = trainer.precision_plugin
+        for name, method in (
+            ("pre_backward", self._pre_backward),
+            ("optimizer_step", self._optimizer_step),
+            ("clip_gradients", self._clip_gradients),
+        ):
+            patch = functools.partial(method, plugin, getattr(plugin, name))
+            patches.enter_context(replaced(plugin, name, patch))
+        if pl_module.automatic_optimization:
+            for name in ("log", "log_dict"):  # Dynamo fails inside them
+                method = torch.compiler.disable(getattr(pl_module, name))
+                patches.enter_context(replaced(pl_module, name, method))
+            step = torch.compile(pl_module.training_step, backend=self._backend)
+            patches.enter_context(replaced(pl_module, "training_step", step))
+        else:  # its training_step also runs backward and the optimizers
+            for part in _trained_parts(pl_module):
+                patches.enter_context(compiled_in_place(part, self._backend, None))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if list(self._protected) != trainer.optimizers:  # another callback has replaced one
+            self._protect(trainer, pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Tensors are logged, so the host waits only when Lightning writes to its loggers."""
+        for index, protected in enumerate(self._protected.values()):
+            suffix = f"_{index}" if len(self._protected) > 1 else ""
+            stats = protected.device_stats
+            for name, value in (("grad_norm", stats.norm), ("skipped_steps", stats.skipped)):
+                pl_module.log(f"guarded/{name}{suffix}", value.float(), on_step=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._undo_patches()
+        guarded.check()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
+        self._undo_patches()
+
+    def state_dict(self) -> dict[str, Any]:
+        guarded.check()  # a checkpoint is being made
+        return {"version": 1, "counts": [p._counts() for p in self._protected.values()]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = list(state_dict["counts"])
+
+    def _protect(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        known, self._protected = self._protected, {}
+        for index, optimizer in enumerate(trainer.optimizers):
+            protected = (
+                optimizer if isinstance(optimizer, ProtectedOptimizer) else known.get(optimizer)
+            )
+            if protected is None:
+                options = dict(self._options)
+                if index:
+                    options.pop("run_log", None)  # a log tells of one optimizer
+                protected = guarded.protect(optimizer, model=pl_module, scaler=scaler, **options)
+            self._protected[optimizer] = protected
+        for protected, counts in zip(self._protected.values(), self._loaded, strict=False):
+            protected._set_counts(counts)
+        self._loaded = []
+
+    def _pre_backward(
+        self, plugin: Any, original: Callable[..., Tensor], loss: Tensor, *args: Any
+    ) -> Tensor:
+        guarded.probe_loss(loss)
+        return original(loss, *args)
+
+    def _optimizer_step(
+        self,
+        plugin: Any,
+        original: Callable[..., Any],
+        optimizer: Optimizer,
+        model: LightningModule,
+        closure: Callable[[], Any],
+        **kwargs: Any,
+    ) -> Any:
+        protected = self._protected[optimizer]
+        scaler = getattr(plugin, "scaler", None)
+
+        def closure_and_unscale() -> Any:
+            # Lightning leaves the unscaling to an optimizer that can do it, so its hooks would see
+            # scaled gradients.
+            result = closure()
+            if scaler is not None and (result is not None or not model.automatic_optimization):
+                scaler.unscale_(protected)
+            return result
+
+        try:
+            return original(protected, model=model, closure=closure_and_unscale, **kwargs)
+        finally:
+            if protected is not optimizer:
+                protected.max_norm = None  # a module may clip some steps only
+
+    def _clip_gradients(
+        self,
+        plugin: Any,
+        original: Callable[..., None],
+        optimizer: Any,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: str = "norm",
+    ) -> None:
+        """Leave a clip by norm to the step: here it would spread one NaN to every gradient."""
+        if clip_val > 0 and gradient_clip_algorithm == "value":
+            plugin.clip_grad_by_value(optimizer, clip_val)
+        elif clip_val > 0:
+            optimizer = vars(optimizer).get("_optimizer", optimizer)  # in a LightningOptimizer
+            self._protected.get(optimizer, optimizer).max_norm = clip_val
+
+    def _undo_patches(self) -> None:
+        if self._patches is not None:
+            self._patches.close()
+            self._patches = None
+
+
+def _trained_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost submodules that have parameters and can be called."""
+    for child in module.children():
+        if type(child).forward is nn.Module.forward:
+            yield from _trained_parts(child)
+        elif next(child.parameters(), None) is not None:
+            yield child

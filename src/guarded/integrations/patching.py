@@ -1,0 +1,51 @@
+"""Change a trainer or a model for as long as training lasts, and leave no trace afterwards."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from guarded.backends import Backend, default
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object, which may hide one of its class."""
+    attributes = vars(owner)
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(previous)
+
+
+@contextlib.contextmanager
+def compiled_in_place(module: nn.Module, backend: Backend, mode: str | None) -> Iterator[None]:
+    """Compile the calls that need gradients, as `Module.compile` would.
+
+    With no wrapper, the module keeps its type and its parameter names. Evaluation and generation
+    stay eager, so their many shapes cannot use up the recompile limit.
+    """
+    # Given the call of one of torch's own modules, Dynamo would compile nothing.
+    is_torchs = type(module).forward.__module__.startswith("torch.")
+    name = "forward" if is_torchs else "_compiled_call_impl"
+    eager = module.forward if is_torchs else module._call_impl
+    compiled = torch.compile(eager, backend=backend, mode=mode)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
+
+    with replaced(module, name, call):
+        yield
+
+
+def backend_or_default(backend: object) -> Backend:
+    if backend is None or backend == "guarded":
+        return default
+    if not isinstance(backend, Backend):
+        raise TypeError(f"backend must come from guarded.backend(...), not be {backend!r}")
+    return backend

@@ -1,0 +1,181 @@
+"""A `transformers.Trainer` that skips bad steps and says where they were born."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import TorchDynamoPlugin
+from torch import Tensor
+from transformers import Trainer
+
+import guarded
+from guarded.backends import Backend
+from guarded.integrations.patching import backend_or_default, compiled_in_place, replaced
+from guarded.optim.protection import ProtectedOptimizer
+from guarded.options import require_one_of
+
+_OVERRIDDEN = ("_clip_grad_norm", "_get_grad_norm", "_prepare_for_training", "_finalize_training")
+
+
+class GuardedTrainer(Trainer):
+    """A drop-in for `Trainer`. For a subclass of it: `class Mine(GuardedTrainer, Seq2SeqTrainer)`.
+
+    It compiles the model, clips at `max_grad_norm`, skips bad steps, and logs `grad_norm` and
+    `skipped_steps`. All other arguments are those of `Trainer`.
+
+    Args:
+        backend: from `guarded.backend(...)`, for options such as `fault_dir`.
+        on_fault, max_skips, run_log: as for `guarded.protect`.
+
+    >>> import tempfile, transformers
+    >>> from guarded.integrations.transformers import GuardedTrainer
+    >>> config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8)
+    >>> args = transformers.TrainingArguments(tempfile.gettempdir())
+    >>> trainer = GuardedTrainer(transformers.GPT2LMHeadModel(config), args, on_fault="raise")
+    >>> trainer.protected_optimizer is None  # until trainer.train()
+    True
+    """
+
+    protected_optimizer: ProtectedOptimizer | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        backend: Backend | None = None,
+        on_fault: str = "skip",
+        max_skips: int | None = 10,
+        run_log: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if missing := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
+            raise RuntimeError(
+                f"GuardedTrainer needs Trainer.{missing[0]}, which this version of transformers "
+                "lacks; install the version that the `transformers` extra asks for"
+            )
+        require_one_of("on_fault", on_fault, ("skip", "raise"))
+        self._guarded_backend = backend_or_default(backend)
+        self._protect_options: dict[str, Any] = {
+            "on_fault": on_fault,
+            "max_skips": max_skips,
+            "run_log": run_log,
+        }
+        super().__init__(*args, **kwargs)
+        self._require_supported()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self.protected_optimizer is not None and ("loss" in logs or "train_loss" in logs):
+            logs["skipped_steps"] = int(self.protected_optimizer.device_stats.skipped)
+        super().log(logs, *args, **kwargs)
+
+    def _require_supported(self) -> None:
+        args, fsdp = self.args, getattr(self.accelerator.state, "fsdp_plugin", None)
+        optimizer = str(getattr(args.optim, "value", args.optim))
+        reasons = {
+            "DeepSpeed, which steps the optimizer itself": self.is_deepspeed_enabled,
+            "FSDP 1; use FSDP 2": self.is_fsdp_enabled and getattr(fsdp, "fsdp_version", 1) == 1,
+            "DataParallel; start one process per GPU with torchrun": args.n_gpu > 1,
+            "XLA": args.device.type == "xla",
+            f"optim={optimizer!r}, which updates inside backward": (
+                "lomo" in optimizer or "layerwise" in optimizer
+            ),
+            "a model from torch.compile; pass the model itself": hasattr(self.model, "_orig_mod"),
+            f"torch_compile_backend={args.torch_compile_backend!r}; pass backend= instead": (
+                args.torch_compile_backend not in (None, "inductor", "guarded")
+            ),
+        }
+        for reason, applies in reasons.items():
+            if applies:
+                raise ValueError(f"GuardedTrainer does not work with {reason}")
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        """Keep accelerate from compiling: it refuses a backend that it does not know."""
+        with replaced(self.args, "torch_compile_backend", "no"):
+            arguments = super()._build_accelerator_args(**kwargs)
+        return {**arguments, "dynamo_plugin": TorchDynamoPlugin(backend="no")}
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._loss_tally = torch.zeros(3, device=self.args.device)
+        backward = functools.partial(self._backward, self.accelerator.backward)
+        with contextlib.ExitStack() as self._while_training:
+            # The filter reads each loss on the host, and logs an average in place of a bad one.
+            self._while_training.enter_context(replaced(self.args, "logging_nan_inf_filter", False))
+            self._while_training.enter_context(replaced(self.accelerator, "backward", backward))
+            try:
+                return super()._inner_training_loop(*args, **kwargs)
+            finally:
+                del self._while_training
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        self._protect()
+        guarded.register(self.model)
+        self._while_training.enter_context(
+            compiled_in_place(self.model, self._guarded_backend, self.args.torch_compile_mode)
+        )
+        return prepared
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._protect()  # first, since the checkpoint holds its counts
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _protect(self) -> None:
+        """Go between accelerate's wrapper and the optimizer, once the parameters are final."""
+        wrapper = self.optimizer
+        while isinstance(wrapper.optimizer, AcceleratedOptimizer):
+            wrapper = wrapper.optimizer
+        max_norm = self.args.max_grad_norm if (self.args.max_grad_norm or 0) > 0 else None
+        if isinstance(wrapper.optimizer, ProtectedOptimizer):
+            if wrapper.optimizer is self.protected_optimizer or wrapper.optimizer.max_norm is None:
+                wrapper.optimizer.max_norm = max_norm
+        else:
+            protected = guarded.protect(
+                wrapper.optimizer,
+                max_norm,
+                model=self.model,
+                scaler=wrapper.scaler,
+                **self._protect_options,
+            )
+            AcceleratedOptimizer.__init__(wrapper, protected, False, wrapper.scaler)
+        self.protected_optimizer = wrapper.optimizer
+
+    def _backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        """Every loss passes here, however a subclass computes it."""
+        guarded.probe_loss(loss)
+        value = guarded.as_scalar(loss.detach()).to(self._loss_tally)
+        finite = value.isfinite()
+        self._loss_tally += torch.stack([value.masked_fill(~finite, 0), finite, ~finite])
+        backward(loss, **kwargs)
+
+    def _clip_grad_norm(self, model: Any) -> None:
+        """Left to the protected step: a clip here would spread one NaN to every gradient."""
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> None:
+        self.accelerator.unscale_gradients()  # for callbacks; nothing to do without float16
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        assert self.protected_optimizer is not None
+        logged = self._globalstep_last_logged
+        if self.control.should_log:
+            grad_norm = self.protected_optimizer.device_stats.norm
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        if self._globalstep_last_logged != logged:
+            tr_loss.zero_()  # Trainer subtracts it from itself, which keeps a NaN for ever
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        guarded.check()
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        """`train_loss` is the mean of the finite losses, and is logged beside `skipped_steps`."""
+        guarded.check()
+        total, finite, bad = self.accelerator.reduce(self._loss_tally, "mean").tolist()
+        if bad and finite:
+            self._tr_loss.zero_()
+            self._total_loss_scalar = total * (finite + bad) / finite
+        return super()._finalize_training(*args, **kwargs)

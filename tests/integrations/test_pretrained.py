@@ -1,0 +1,90 @@
+"""Each trainer fine-tunes distilgpt2 through a batch that has no label."""
+
+import pytest
+import torch
+
+import guarded
+
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+
+BACKEND = guarded.backend(inner="aot_eager")
+
+
+@pytest.fixture
+def model():
+    """Only the last block trains, which keeps the test short."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model.config.use_cache = False
+    model.requires_grad_(False).transformer.h[-1].requires_grad_()
+    return model.train()
+
+
+def samples():
+    ids = torch.tensor([464, 3290, 318, 319, 262, 2603, 13])
+    return [{"input_ids": ids, "labels": labels} for labels in (ids, ids * 0 - 100, ids)]
+
+
+def adam(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+
+
+def with_transformers(model, folder):
+    from guarded.integrations.transformers import GuardedTrainer
+
+    args = transformers.TrainingArguments(
+        str(folder),
+        per_device_train_batch_size=1,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        save_strategy="no",
+        use_cpu=True,
+    )
+    trainer = GuardedTrainer(model, args, train_dataset=samples(), backend=BACKEND)
+    trainer.train()
+    return trainer.protected_optimizer
+
+
+def with_lightning(model, folder):
+    pl = pytest.importorskip("lightning.pytorch")
+    from guarded.integrations.lightning import GuardedCallback
+
+    class Tuning(pl.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return adam(self)
+
+    module, callback = Tuning(), GuardedCallback(backend=BACKEND)
+    module.model = model
+    options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    trainer = pl.Trainer(max_epochs=1, callbacks=[callback], **options)
+    trainer.fit(module, torch.utils.data.DataLoader(samples()))
+    return callback.protected_optimizers[0]
+
+
+def with_accelerate(model, folder):
+    accelerator, protected = accelerate.Accelerator(cpu=True), guarded.protect(adam(model), 1.0)
+    loader = torch.utils.data.DataLoader(samples())
+    model, optimizer, loader = accelerator.prepare(model, protected, loader)
+    compiled = torch.compile(model, backend=BACKEND)
+    for batch in loader:
+        accelerator.backward(compiled(**batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    guarded.check()
+    return protected
+
+
+@pytest.mark.parametrize("train", [with_transformers, with_lightning, with_accelerate])
+def test_a_batch_without_labels_is_skipped_and_blamed(model, tmp_path, train):
+    weight = model.transformer.h[-1].mlp.c_fc.weight
+    before = weight.detach().clone()
+    optimizer = train(model, tmp_path)
+    assert (optimizer.stats.steps, optimizer.stats.skipped) == (3, 1)
+    fault = optimizer.last_fault
+    assert (fault.phase, fault.kind, fault.step, fault.exact) == ("forward", "nan", 1, True), fault
+    assert fault.file.endswith("loss_utils.py")
+    assert weight.isfinite().all()
+    assert not torch.equal(weight, before)
