@@ -52,7 +52,7 @@ SAVED_AGAIN = {
     "formatted": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "formatted as a list": json.dumps(RECORDS, indent=4),
     "bare NaN": TEXT.replace('"NaN"', "NaN").replace('"Infinity"', "Infinity"),
-    "a later kind of record": TEXT + '{"type":"epoch"}\n',
+    "a later field": TEXT.replace('"skipped"', '"epoch":1,"skipped"'),
     "gzip": gzip.compress(TEXT.encode()),
 }
 
@@ -79,6 +79,7 @@ def test_a_log_cut_anywhere_keeps_its_whole_lines(tmp_path):
         '{"type":"step","st',
         "{",
         "17",
+        TEXT.splitlines()[2].replace('"step",', '"Step",'),
         '{"type":"step"}',
         TEXT.splitlines()[2].replace("0.8", "O.8"),
     ],
@@ -87,6 +88,11 @@ def test_a_damaged_line_is_named_and_the_rest_is_read(tmp_path, damage):
     rows = TEXT.splitlines()
     history = read(tmp_path, "\n".join([*rows[:3], damage, *rows[3:]]))
     assert (history.unreadable, len(history.steps)) == ([4], 6)
+
+
+def test_a_stray_last_line_is_not_taken_for_a_cut(tmp_path):
+    history = read(tmp_path, TEXT + "```\n")
+    assert (history.cut_off, history.unreadable) == (False, [13])
 
 
 def test_the_tail_of_a_log_opens(tmp_path):

@@ -19,6 +19,7 @@ from guarded.faultfiles import container, records
 from guarded.faultfiles.tensors import TensorTable, Unsavable
 from guarded.options import Options
 from guarded.recording.runs import Batch
+from guarded.runlog.ranks import current_rank
 
 log = logging.getLogger("guarded")
 
@@ -40,11 +41,12 @@ def save_fault(
 def _save(folder: Path, batch: Batch | None, sink: records.Sink | None, fault: Fault) -> str:
     options = sink[0].program.options if sink else Options()
     folder.mkdir(parents=True, exist_ok=True)
-    ours = f"fault-step*-rank{fault.rank}.guarded"
+    rank = fault.rank or current_rank()
+    ours = f"fault-step*-rank{rank}.guarded"
     _remove_abandoned(folder, ours)
     if (count := len(list(folder.glob(ours)))) >= options.max_fault_files:
         return f"no: {folder} holds {count} from this rank; delete some, or raise max_fault_files"
-    path = _free_name(folder, fault)
+    path = _free_name(folder, fault.step, rank)
     header = _header(fault)
     try:
         if batch is None or sink is None or sink[0].own_fault() is not None:
@@ -90,10 +92,10 @@ def _header(fault: Fault) -> dict[str, Any]:
     }
 
 
-def _free_name(folder: Path, fault: Fault) -> Path:
+def _free_name(folder: Path, step: int, rank: int) -> Path:
     """A resumed run may fail at the same step again."""
     suffixes = (f".{number}" if number else "" for number in itertools.count())
-    paths = (folder / f"fault-step{fault.step}{s}-rank{fault.rank}.guarded" for s in suffixes)
+    paths = (folder / f"fault-step{step}{s}-rank{rank}.guarded" for s in suffixes)
     return next(path for path in paths if not path.exists())
 
 

@@ -21,6 +21,7 @@ from guarded.runlog import lines
 
 Progress = Callable[[int, int], None]
 
+_UNFINISHED = object()  # in place of a record that stops halfway
 _decode = json.JSONDecoder().raw_decode
 
 _ROWS_PER_BLOCK = 4096
@@ -151,7 +152,7 @@ def _parsed(text: Iterable[Any], first: int) -> Generator[tuple[int, Any], None,
         elif rest not in ("[", "]"):
             yield from ((number, record) for record in _values(rest))
     if spread:
-        yield opened, None
+        yield opened, _UNFINISHED
     return number + 1
 
 
@@ -161,7 +162,8 @@ def _values(text: str) -> Iterator[Any]:
             value, end = _decode(text)
         except (ValueError, RecursionError):
             # Another record may follow a cut one on its line.
-            value, end = None, max(0, text.find('{"type"', 1)) or len(text)
+            end = max(0, text.find('{"type"', 1)) or len(text)
+            value = _UNFINISHED if text.count("{") > text.count("}") else None
         yield from value if isinstance(value, list) else (value,)
         text = text[end:]
 
@@ -189,12 +191,12 @@ class _Reader:
             elif kind == "lost":
                 self.history.lost += int(record["count"])
             else:
-                return  # a later release may add kinds that can be left out
+                raise ValueError(kind)
         except RunLogError:
             raise
         except (LookupError, TypeError, ValueError, OverflowError, AttributeError):
             self.history.unreadable.append(number)
-            self.ends_badly = record is None
+            self.ends_badly = record is _UNFINISHED
         else:
             self.understood += 1
             self.ends_badly = False

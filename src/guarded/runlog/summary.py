@@ -22,7 +22,8 @@ _CELLS = 400_000  # of the heat map, outside the detailed stretches
 _FEWEST_COLUMNS, _MOST_COLUMNS = 1200, 8000
 _MOST_DETAILED = 16
 _BEFORE, _AFTER = 96, 32  # the steps around an incident that are shown singly
-_RISEN = 4.0  # times a module's earlier norm
+_SPIKE = 4.0  # times the values before it
+_LEAST_RISE = 6.0  # doublings, summed over steps; less is noise
 
 # A norm in the heat map is 16 bits: one of these, or 256 steps for each power of two from 2**-100.
 _ABSENT, _ZERO, _INF, _NAN = 0, 1, 65534, 65535
@@ -104,7 +105,7 @@ def _incidents(
         if finite.any():
             peak = int(np.argmax(np.where(finite, values, -np.inf)))
             before = values[:peak][finite[:peak]][-_BEFORE:]
-            if len(before) and values[peak] > _RISEN * abs(np.median(before)):
+            if len(before) and values[peak] > _SPIKE * abs(np.median(before)):
                 spikes.append(peak)
     chosen: list[int] = []
     for index in (*faults[:1], *faults[-1:], *skips[-1:], *spikes, *faults, *skips):
@@ -174,7 +175,7 @@ def _codes(norms: NDArray[np.float32]) -> NDArray[np.uint16]:
 
 
 def _first_to_rise(history: History, index: int) -> tuple[str, int] | None:
-    """The module whose norm had been far above its earlier level for longest before an entry."""
+    """The module whose norm had been above its earlier level for longest before an entry."""
     first = max(0, index - 2 * _BEFORE)
     window = np.full((index - first, len(history.modules)), np.nan, np.float32)
     for block in history.blocks:
@@ -182,12 +183,18 @@ def _first_to_rise(history: History, index: int) -> tuple[str, int] | None:
         if low < high:
             rows = block.norms[low - block.first : high - block.first]
             window[low - first : high - first, block.modules] = rows
-    best: tuple[int, float, str] = (1, math.inf, "")  # one high step is no trend
+    rises = []
     for name, norms in zip(history.modules, window.T, strict=True):
         earlier = norms[: len(norms) // 2]
         earlier = earlier[np.isfinite(earlier)]
         if len(earlier) >= 4 and (level := float(np.median(earlier))) > 0:
-            risen = int(np.argmin(norms[::-1] > _RISEN * level))
-            if risen:
-                best = max(best, (risen, float(norms[-risen]) / level, name))
-    return (best[2], history.steps[index - best[0]]) if best[0] > 1 else None
+            # Summed back from the fault, the excess over twice that level peaks where it began.
+            ratios = np.where(np.isfinite(norms), norms.astype(float) / level, 1.0)
+            excess = np.cumsum(np.log2(np.maximum(ratios[::-1], 1.0) / 2))
+            length = int(np.argmax(excess)) + 1
+            if length > 1 and excess[length - 1] >= _LEAST_RISE:
+                rises.append((length, float(excess[length - 1]), name))
+    if not rises:
+        return None
+    length, _, name = max(rises)
+    return name, history.steps[index - length]

@@ -215,7 +215,8 @@ def _prepare(path: str) -> None:
             return
         raise ValueError(f"cannot write the run log {path!r}: {error}") from error
     head = head.removeprefix(codecs.BOM_UTF8).strip()
-    if lines.FORMAT.encode() not in head and not lines.start(0).encode().startswith(head):
+    is_ours = head.startswith(b"{") and (lines.FORMAT.encode() in head or b'"norms"' in head)
+    if not is_ours and not lines.start(0).encode().startswith(head):
         raise ValueError(f"{path!r} is not a run log in UTF-8; move it, or choose another run_log")
 
 

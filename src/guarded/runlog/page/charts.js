@@ -83,7 +83,7 @@ function scaleY(series, shown, top, bottom) {
   const warp = logarithmic ? (value) => Math.log10(Math.max(value, positive)) : (value) => value;
   const margin = (warp(high) - warp(low)) * 0.05 || Math.abs(high) * 0.1 || 1;
   const from = warp(low) - margin, to = warp(high) + margin;
-  const ticks = roundTicks(from, to, 5, logarithmic ? 1 : 0);
+  const ticks = roundTicks(from, to, 6, logarithmic ? 1 : 0);
   return {
     y: (value) => bottom - ((warp(value) - from) / (to - from)) * (bottom - top),
     ticks: logarithmic ? ticks.map((t) => 10 ** t).filter((t) => t >= positive) : ticks,
@@ -155,7 +155,7 @@ function drawCurve(pen, series, shown, x, y, ink) {
     if (!before && !after) line.arc(point.x, y(point.mean), 1, 0, 2 * Math.PI);
   });
   pen.fillStyle = pen.strokeStyle = ink;
-  pen.globalAlpha = 0.3;
+  pen.globalAlpha = 0.4;
   pen.fill(band);
   pen.globalAlpha = 1;
   pen.lineWidth = 1.4;
