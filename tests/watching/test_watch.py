@@ -8,12 +8,12 @@ import weakref
 
 import pytest
 import torch
+from support import compiled, fault_of, source_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import guarded
 from guarded.recording.verdict import held_back
-from support import compiled, fault_of, source_of
 
 IDS = torch.tensor([0, 2, 2])
 

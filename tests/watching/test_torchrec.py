@@ -1,0 +1,245 @@
+"""Real TorchRec tables, unsharded here and sharded in two processes that run this file."""
+
+import datetime
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import compiled, fault_of
+from torch import nn
+
+import guarded
+from guarded.recording.verdict import held_back
+
+torchrec = pytest.importorskip("torchrec")
+
+from fbgemm_gpu.split_embedding_configs import EmbOptimType  # noqa: E402
+from torchrec.distributed import sharding_plan  # noqa: E402
+from torchrec.distributed.embedding import EmbeddingCollectionSharder  # noqa: E402
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder  # noqa: E402
+from torchrec.distributed.types import ShardingPlan  # noqa: E402
+from torchrec.models.dlrm import DLRM  # noqa: E402
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection  # noqa: E402
+
+FEATURES = ("user", "item", "shop")
+
+
+def configs(kind, widths=(8, 8, 8)):
+    return [
+        kind(name=f"t_{name}", embedding_dim=width, num_embeddings=10, feature_names=[name])
+        for name, width in zip(FEATURES, widths, strict=True)
+    ]
+
+
+def bags(widths=(4, 8, 8), **options):
+    return torchrec.EmbeddingBagCollection(configs(torchrec.EmbeddingBagConfig, widths), **options)
+
+
+def sequences(**options):
+    return torchrec.EmbeddingCollection(configs(torchrec.EmbeddingConfig), **options)
+
+
+def fused_bags(widths=(4, 8, 8)):
+    tables = configs(torchrec.EmbeddingBagConfig, widths)
+    return FusedEmbeddingBagCollection(tables, torch.optim.SGD, {"lr": 0.1})
+
+
+def features(seed=0, weights=None):
+    lengths = torch.tensor([1, 2, 0, 1] * 3)
+    values = torch.randint(10, (12,), generator=torch.Generator().manual_seed(seed))
+    return torchrec.KeyedJaggedTensor.from_lengths_sync(list(FEATURES), values, lengths, weights)
+
+
+def loss_of(found, bad=None):
+    parts = {name: found[name] for name in FEATURES}
+    return sum(
+        (part.values() if isinstance(part, torchrec.JaggedTensor) else part * 1).sum()
+        * (math.nan if name == bad else 1)
+        for name, part in parts.items()
+    )
+
+
+def contents(module):
+    """Copies of the weights on this rank."""
+    return [
+        tensor.detach().clone()
+        for value in module.state_dict().values()
+        for tensor in (
+            [shard.tensor for shard in value.local_shards()]
+            if hasattr(value, "local_shards")
+            else [value]
+        )
+    ]
+
+
+def same(first, second):
+    return len(first) == len(second) > 0 and all(map(torch.equal, first, second))
+
+
+def row(fault, label):
+    return dict(fault.details)[label]
+
+
+@pytest.mark.parametrize("make", [bags, sequences, fused_bags])
+@pytest.mark.parametrize("bad", FEATURES)
+def test_the_bad_feature_is_named_and_stopped(make, bad):
+    tables = guarded.watch(make())
+    before = contents(tables)
+    fault = fault_of(lambda: loss_of(tables(features()), bad).backward())
+    assert fault.tensor == bad
+    assert row(fault, "stopped") == f"the gradient of `{bad}` (NaN) of {type(tables).__name__}"
+    assert not any(p.grad.any() for p in tables.parameters() if p.grad is not None)
+    assert same(before, contents(tables))
+
+
+def test_fused_tables_learn_as_they_do_unwatched_and_are_poisoned_unwatched():
+    plain, watched = fused_bags(), guarded.watch(fused_bags())
+    watched.load_state_dict(plain.state_dict())
+    before = contents(plain)
+    for tables in (plain, watched):
+        loss_of(tables(features())).backward()
+    assert same(contents(plain), contents(watched))
+    assert not same(before, contents(watched))
+    loss_of(plain(features()), "item").backward()
+    assert any(weight.isnan().any() for weight in contents(plain))
+
+
+def test_a_bad_sample_weight_is_blamed_on_its_feature():
+    tables = guarded.watch(bags(is_weighted=True))
+    weights = torch.ones(12).index_fill(0, torch.tensor([5]), math.nan)
+    fault = fault_of(lambda: loss_of(tables(features(weights=weights))).backward())
+    assert (fault.phase, fault.tensor) == ("input", "features.item")
+
+
+class Click(nn.Module):
+    def __init__(self, tables):
+        super().__init__()
+        self.dlrm = DLRM(guarded.watch(tables), 4, [8], [8, 1])
+
+    def forward(self, seed, bad=False):
+        generator = torch.Generator().manual_seed(seed)
+        dense, labels = torch.rand(4, 4, generator=generator), torch.rand(4, generator=generator)
+        dense[0, 0] = math.nan if bad else 0
+        logits = self.dlrm(dense, features(seed)).squeeze(1)
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels)
+
+
+def dense_optimizer(model):
+    dense = [p for name, p in model.named_parameters() if "sparse_arch" not in name]
+    return guarded.protect(torch.optim.SGD(dense, lr=0.1), max_norm=1.0)
+
+
+def train(model, batches):
+    optimizer = dense_optimizer(model)
+    for seed, bad in batches:
+        optimizer.zero_grad()
+        model(seed, bad).backward()
+        optimizer.step()
+    guarded.check()
+    return optimizer.stats.skipped, optimizer.last_fault
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_dlrm_survives_a_bad_batch(compiles, delay):
+    model, reference = Click(fused_bags((8, 8, 8))), Click(fused_bags((8, 8, 8)))
+    reference.load_state_dict(model.state_dict())
+    if compiles:
+        for dlrm in (model.dlrm, reference.dlrm):
+            dlrm.dense_arch, dlrm.over_arch = compiled(dlrm.dense_arch), compiled(dlrm.over_arch)
+    train(reference, [(0, False), (2, False)])
+    with held_back(delay):
+        skipped, fault = train(model, [(0, False), (1, True), (2, False)])
+    assert skipped == 1
+    assert "`user` (NaN), `item` (NaN), `shop` (NaN)" in row(fault, "stopped")
+    assert same(contents(model), contents(reference))
+
+
+def test_sharded_over_two_ranks(tmp_path):
+    tests = str(Path(__file__).parents[1])
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": tests}
+    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
+    ranks = []
+    try:
+        for rank, log in enumerate(logs):
+            command = [sys.executable, __file__, str(rank), str(tmp_path / "store")]
+            with log.open("w") as out:
+                ranks.append(subprocess.Popen(command, env=environment, stdout=out, stderr=out))
+        codes = [process.wait(timeout=400) for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert codes == [0, 0], "\n".join(log.read_text() for log in logs)
+
+
+def sharded(model, path, sharder):
+    """One table on each rank, and one split between them."""
+    tables = model.get_submodule(path)
+    places = {
+        "t_user": sharding_plan.table_wise(rank=0, compute_kernel="fused"),
+        "t_item": sharding_plan.table_wise(rank=1, compute_kernel="fused"),
+        "t_shop": sharding_plan.column_wise(ranks=[0, 1], compute_kernel="fused"),
+    }
+    sharder = sharder(fused_params={"optimizer": EmbOptimType.EXACT_SGD, "learning_rate": 0.1})
+    plan = sharding_plan.construct_module_sharding_plan(
+        tables, places, sharder=sharder, local_size=2, world_size=2, device_type="cpu"
+    )
+    torch.manual_seed(0)
+    return torchrec.distributed.DistributedModelParallel(
+        model, device=torch.device("cpu"), plan=ShardingPlan({path: plan}), sharders=[sharder]
+    )
+
+
+def one_rank_sends_a_bad_gradient(rank, make, sharder, watch_first):
+    tables = make(device=torch.device("meta"))
+    model = sharded(guarded.watch(tables) if watch_first else tables, "", sharder)
+    if not watch_first:
+        guarded.watch(model.module)
+    initial = contents(model)
+    loss_of(model(features(rank)).wait()).backward()
+    before = contents(model)
+    assert not same(initial, before)
+
+    found = model(features(rank)).wait()
+    fault = fault_of(loss_of(found, "user" if rank == 1 else None).backward)
+    assert (fault.rank, fault.tensor) == (1, "user" if rank == 1 else None), fault
+    assert same(before, contents(model))
+
+
+def a_dlrm_skips_what_one_rank_saw(rank, delay):
+    results = []
+    for batches in ([(0, False), (2, False)], [(0, False), (1, rank == 1), (2, False)]):
+        torch.manual_seed(0)
+        model = Click(bags((8, 8, 8), device=torch.device("meta")))
+        path = "dlrm.sparse_arch.embedding_bag_collection"
+        model = sharded(model, path, EmbeddingBagCollectionSharder)
+        with held_back(delay):
+            skipped, fault = train(model, [(10 * seed + rank, bad) for seed, bad in batches])
+        results.append(contents(model))
+    assert (skipped, fault.rank) == (1, 1), fault
+    assert (path in dict(fault.details).get("stopped", "")) == (rank == 1), fault
+    assert same(*results)
+
+
+if __name__ == "__main__":
+    RANK = int(sys.argv[1])
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(sys.argv[2], 2),
+        rank=RANK,
+        world_size=2,
+        timeout=datetime.timedelta(seconds=120),
+    )
+    for FIRST in (False, True):
+        one_rank_sends_a_bad_gradient(
+            RANK, lambda **options: bags((8, 8, 8), **options), EmbeddingBagCollectionSharder, FIRST
+        )
+        one_rank_sends_a_bad_gradient(RANK, sequences, EmbeddingCollectionSharder, FIRST)
+    for DELAY in (0, 2):
+        a_dlrm_skips_what_one_rank_saw(RANK, DELAY)
+    dist.destroy_process_group()
