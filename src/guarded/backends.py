@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
@@ -70,7 +70,7 @@ default = Backend(Options())  # the entry point
 
 
 def backend(
-    *,
+    *misplaced: NoReturn,
     level: Level = "standard",
     on_fault: str | Callable[[Fault], object] = "raise",
     inner: str = "inductor",
@@ -109,5 +109,10 @@ def backend(
     nan log
     """
     given = dict(locals())
-    del given["unknown"]
+    del given["misplaced"], given["unknown"]
+    if misplaced:
+        raise TypeError(
+            "guarded.backend takes options by keyword and returns the backend: "
+            "write backend=guarded.backend(), with the parentheses"
+        )
     return Backend(Options().updated({**given, **unknown}))

@@ -55,7 +55,13 @@ def read_stack() -> Stack:
 
 
 def module_of(frame: FrameType) -> torch.nn.Module:
-    return frame.f_locals["self"]  # type: ignore[no-any-return]
+    return _unwrapped(frame.f_locals["self"])
+
+
+def _unwrapped(module: Any) -> torch.nn.Module:
+    """The wrapper may be gone by the time that a name is needed."""
+    inside = module._modules["_orig_mod"] if type(module) is eval_frame.OptimizedModule else module
+    return inside  # type: ignore[no-any-return]
 
 
 def visit(frame: FrameType) -> tuple[bool, torch.nn.Module | None, list[Any]]:
@@ -63,7 +69,7 @@ def visit(frame: FrameType) -> tuple[bool, torch.nn.Module | None, list[Any]]:
     variables = frame.f_locals
     first = _MARK not in variables
     variables[_MARK] = True
-    module = variables["self"] if frame.f_code is _MODULE_CALL else None
+    module = _unwrapped(variables["self"]) if frame.f_code is _MODULE_CALL else None
     return first, module, [*variables["args"], *variables["kwargs"].values()]
 
 

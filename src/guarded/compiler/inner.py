@@ -35,7 +35,16 @@ class Hook(Protocol):
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """Resolve and validate `mode` and `options` exactly as torch.compile does for Inductor."""
-    return dict(torch._TorchCompileInductorWrapper(mode, dict(options), None).config)
+    try:
+        return dict(torch._TorchCompileInductorWrapper(mode, dict(options), None).config)
+    except RuntimeError as error:
+        unknown, listed, _ = str(error).partition(", known options are")
+        if not listed:
+            raise
+        raise ValueError(
+            f"{unknown}: Inductor's options are in torch._inductor.list_options(), and those of "
+            "guarded begin with 'guarded.'"
+        ) from None
 
 
 def compile_with_inductor(

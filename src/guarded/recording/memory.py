@@ -5,6 +5,7 @@ autograd holds nearly all of them that long anyway. Those that must then wait fo
 share an allowance that is small beside the memory of a step.
 """
 
+import collections
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,50 +19,65 @@ _SHARE_OF_A_STEP = 0.012
 _LEAST_ALLOWANCE = 256 * 1024
 
 
+class Account:
+    total = 0  # bytes
+
+
+accounts: dict[int | None, Account] = collections.defaultdict(Account)  # by `replay_bytes`
+
+
 class Kept:
     """The inputs and random state of one run. Counts against the limit for as long as it lives."""
 
-    __slots__ = ("charged", "inputs", "random_states", "size")
-
-    total = 0
+    __slots__ = ("account", "inputs", "random_states", "size")
 
     def __init__(self, inputs: list[Any], size: int, devices: Sequence[torch.device]) -> None:
-        self.inputs, self.size, self.charged = inputs, size, False
+        self.inputs, self.size = inputs, size
+        self.account: Account | None = None
         self.random_states: dict[torch.device, Tensor] = {}
         for device in devices:
             self.random_states[device] = generator_of(device).get_state()
 
-    def charge(self, limit: float) -> bool:
-        if not self.charged and Kept.total + self.size <= limit:
-            Kept.total += self.size
-            self.charged = True
-        return self.charged
+    def charge(self, program: Program, step_bytes: int) -> bool:
+        """Whether there is room for it."""
+        if self.account is None:
+            limit = program.options.replay_bytes
+            account = accounts[limit]
+            if limit is None:
+                limit = max(_LEAST_ALLOWANCE, int(_SHARE_OF_A_STEP * step_bytes))
+            if account.total + self.size > limit:
+                return False
+            account.total += self.size
+            self.account = account
+        return True
 
     def __del__(self) -> None:
-        if self.charged:
-            type(self).total -= self.size
+        if self.account is not None:
+            self.account.total -= self.size
 
 
 class Loose:
-    """What is kept of a run, with weak references to its activations."""
+    """What is kept of a run, with weak references to the memory of its activations."""
 
-    def __init__(self, kept: Kept, program: Program, inputs: Sequence[Any]) -> None:
-        self.inputs, self.size, self.random_states = (
-            list(kept.inputs),
-            kept.size,
-            kept.random_states,
-        )
-        self.weak = [index for index in program.varying if isinstance(inputs[index], Tensor)]
-        for index in self.weak:
-            self.inputs[index] = weakref.ref(inputs[index])
+    def __init__(self, kept: Kept, program: Program) -> None:
+        self.inputs, self.size = list(kept.inputs), kept.size
+        self.random_states = kept.random_states
+        self.views = {}
+        for index in program.varying:
+            value = self.inputs[index]
+            if type(value) is Tensor and value.layout is torch.strided:
+                storage, self.inputs[index] = value.untyped_storage(), None
+                place = value.storage_offset(), value.shape, value.stride()
+                self.views[index] = weakref.ref(storage), storage.nbytes(), value.dtype, place
 
     def firm(self) -> Kept | None:
         """None unless someone else has held them all, as a checkpoint holds its inputs."""
         inputs = list(self.inputs)
-        for index in self.weak:
-            if (value := inputs[index]()) is None:
+        for index, (reference, size, dtype, place) in self.views.items():
+            storage = reference()
+            if storage is None or storage.nbytes() != size:
                 return None
-            inputs[index] = value.detach()
+            inputs[index] = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
         kept = Kept(inputs, self.size, ())
         kept.random_states = self.random_states
         return kept
@@ -73,11 +89,6 @@ def generator_of(device: torch.device) -> torch.Generator:
     module = torch.get_device_module(device)
     index = module.current_device() if device.index is None else device.index
     return module.default_generators[index]  # type: ignore[no-any-return]
-
-
-def allowance(program: Program, step_bytes: int) -> float:
-    limit = program.options.replay_bytes
-    return max(_LEAST_ALLOWANCE, _SHARE_OF_A_STEP * step_bytes) if limit is None else limit
 
 
 def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | None:
@@ -95,7 +106,7 @@ def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | Non
                 held[index] = value.detach()  # the autograd graph will hold this record
     kept = Kept(held, size, program.random_devices)
     if limit is not None or program.recycles_outputs:
-        if not kept.charge(allowance(program, step_bytes)):
+        if not kept.charge(program, step_bytes):
             return None
         for index in program.varying if program.recycles_outputs else ():
             if isinstance(held[index], Tensor):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from guarded.fault import Fault
 from guarded.passes.plan import Probe, Role
-from guarded.recording.memory import Kept, Loose, allowance
+from guarded.recording.memory import Kept, Loose
 from guarded.recording.program import Program
 from guarded.recording.verdict import Verdict
 
@@ -126,14 +126,13 @@ class Run:
 
     def await_verdict(self, step_bytes: int) -> None:
         """Autograd is done with this run: from now on its inputs live for replay alone."""
-        if self.kept is not None and not self.kept.charge(allowance(self.program, step_bytes)):
+        if self.kept is not None and not self.kept.charge(self.program, step_bytes):
             self.kept = None
 
-    def hold_loosely(self, loose: Loose, step_bytes: int) -> None:
+    def hold_loosely(self, step_bytes: int) -> None:
         """Checkpointing and offloading exist to free activations: hold large ones weakly."""
-        self.await_verdict(step_bytes)
-        if self.kept is None:
-            self.loose = loose
+        if self.kept is not None and not self.kept.charge(self.program, step_bytes):
+            self.loose, self.kept = Loose(self.kept, self.program), None
 
     def _matters(self, probe: Probe, value: float) -> bool:
         if probe.role is Role.RESULT:
@@ -162,6 +161,12 @@ class Batch:
     def is_clean(self) -> bool:
         """Whether it is known by now that no probe has fired. Reads nothing."""
         return are_clean(self.runs)
+
+    def release(self) -> None:
+        """A loss or an error that the user keeps holds these records, but not their tensors."""
+        for run in self.with_forwards():
+            if run.step.reported or (self.backward and not run.retained):
+                run.kept, run.companions = None, ()
 
     def with_forwards(self) -> list[Run]:
         return [*(run.forward for run in self.runs if run.forward), *self.runs]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from guarded.compiler import compiled_autograd, engine, frames
 from guarded.passes.values import can_be_non_finite
-from guarded.recording.memory import Loose, keep
+from guarded.recording.memory import keep
 from guarded.recording.program import Program
 from guarded.recording.runs import RECORD, Batch, Link, Run, Step, are_clean
 from guarded.runtime import backward, eager, pending
@@ -103,7 +103,6 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
     if innermost is not None:
         run.module = ref(frames.module_of(innermost))
     _link_arguments(run, state, call)
-    loose = None
     if program.trains:
         context, depth = frames.forward_context(program.context_depth)
         if depth != program.context_depth:
@@ -111,8 +110,6 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
             compiled_autograd.on_capture(context, backward.taken_by_compiled_autograd)
         setattr(context, RECORD, run)
         run.context = ref(context)
-        if engine.saved_tensor_hooks(True) and run.kept is not None:
-            loose = Loose(run.kept, program, inputs)
 
     outputs = take_verdict(run, compiled(inputs))
 
@@ -123,8 +120,8 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
         step.suspicious = True
     if not step.suspicious:
         if program.trains:
-            if loose is not None:
-                run.hold_loosely(loose, step.bytes)
+            if engine.saved_tensor_hooks(True):
+                run.hold_loosely(step.bytes)
         elif clean and not torch.is_grad_enabled():
             run.kept = None
         elif clean or program.graph_break or not run.arrived():  # else its result may be a fault
@@ -192,7 +189,7 @@ def _end_call() -> None:
     results = _surviving(call.runs) if result is frames.UNKNOWN else tensors_of_result(result)
     if with_gradients := [value for value in results if value.requires_grad]:
         for value in with_gradients:
-            if value.numel() == 1:
+            if value.numel() == 1 and not value.is_meta:
                 _declare_loss(call, value)
         _submit(call, trains=True)
         return
@@ -242,7 +239,7 @@ def _declare_finals(call: _Call, values: list[Tensor]) -> None:
             i for i in probed if (r := outputs[i]) and left.pop(id(r()), None) is not None
         ]
     for value in left.values():
-        if can_be_non_finite(value):
+        if can_be_non_finite(value) and not value.is_meta:
             _probe_eager_result(call, value).finals = [0]
 
 
@@ -267,12 +264,17 @@ def _submit(call: _Call, trains: bool) -> None:
 
 
 def _surviving(runs: list[Run]) -> list[Tensor]:
-    """Where torch does not show a call's result: the outputs that no later graph took in."""
-    references = runs[-1].outputs
-    if len(runs) > 1:
-        taken = {id(link.tensor) for run in runs for link in run.links.values()}
-        references = [
-            *(r for run in runs[:-1] for r in run.outputs if id(r) not in taken),
-            *references,
-        ]
-    return [value for r in references if r is not None and (value := r()) is not None]
+    """Where torch does not show a call's result: the outputs that the user's code still holds."""
+    references = [r for run in runs[:-1] for r in run.outputs if r and _is_held(r, runs)]
+    references += filter(None, runs[-1].outputs)
+    return [value for reference in references if (value := reference()) is not None]
+
+
+def _is_held(reference: "ref[Tensor]", runs: list[Run]) -> bool:
+    """Whether anyone holds a tensor but autograd and the records of these runs."""
+    holders = sys.getrefcount(reference()) - 1
+    value = reference()
+    if value is None:
+        return False
+    ours = sum(list(map(id, run.kept.inputs)).count(id(value)) for run in runs if run.kept)
+    return holders > ours + (value._use_count() > 1)  # C++ holders share one reference

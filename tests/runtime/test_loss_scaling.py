@@ -1,0 +1,95 @@
+import pytest
+import torch
+from support import compiled, fault_of
+from torch import nn
+
+import guarded
+from guarded.runtime.loss_scaling import PATIENCE
+
+
+class Half(nn.Module):
+    def __init__(self, dtype=torch.float16):
+        super().__init__()
+        self.dtype, self.layer = dtype, nn.Linear(4, 4)
+
+    def forward(self, x, weight):
+        with torch.autocast("cpu", dtype=self.dtype):
+            y = self.layer(x)
+        return torch.sqrt(y.float().square().mean() * weight)
+
+
+def step(model, weight=1.0, scale=1.0):
+    model.zero_grad()
+    (model(torch.ones(2, 4), torch.tensor(weight)) * scale).backward()
+
+
+def test_a_scaler_cures_overflow_with_no_alarm(delivery):
+    model = compiled(Half())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    for _ in range(12):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.ones(2, 4), torch.tensor(1.0))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    guarded.check()
+    assert scaler.get_scale() < 2.0**20
+
+
+def test_bad_gradients_become_a_fault_when_they_outlast_the_scaler(delivery):
+    model = compiled(Half())
+    for _ in range(PATIENCE):
+        step(model, weight=0.0)
+    guarded.check()
+    fault = fault_of(lambda: step(model, weight=0.0))
+    assert (fault.phase, fault.op, fault.step) == ("backward", "sqrt", PATIENCE)
+
+
+def test_a_good_step_starts_the_count_again(delivery):
+    faults = []
+    model = compiled(Half(), on_fault=faults.append)
+    for weight in ([0.0] * PATIENCE + [1.0]) * 2:
+        step(model, weight)
+    guarded.check()
+    assert faults == []
+
+
+def test_micro_batches_count_as_one_step(delivery):
+    faults = []
+    model = compiled(Half(), on_fault=faults.append)
+    for _ in range(PATIENCE):
+        model.zero_grad()
+        for _ in range(3):
+            model(torch.ones(2, 4), torch.tensor(0.0)).backward()
+    guarded.check()
+    assert faults == []
+    step(model, weight=0.0)
+    guarded.check()
+    assert len(faults) == 1
+
+
+def test_a_forward_fault_is_a_fault_at_once(delivery):
+    fault = fault_of(lambda: step(compiled(Half()), weight=-1.0))
+    assert (fault.phase, fault.step) == ("forward", 0)
+
+
+def test_a_forward_fault_under_an_eager_loss_is_a_fault_at_once(delivery):
+    weight = torch.ones(2, dtype=torch.float16, requires_grad=True)
+    function = compiled(lambda x: (x * weight).exp())
+    fault = fault_of(lambda: function(torch.full((2,), 20.0).half()).sum().backward())
+    assert (fault.phase, fault.op) == ("forward", "exp")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "setting", "excused"),
+    [
+        (torch.float16, False, False),
+        (torch.bfloat16, None, False),
+        (torch.bfloat16, True, True),
+    ],
+)
+def test_the_option_overrides_what_the_dtype_suggests(delivery, dtype, setting, excused):
+    faults = []
+    step(compiled(Half(dtype), loss_scaling=setting, on_fault=faults.append), weight=0.0)
+    guarded.check()
+    assert len(faults) == (0 if excused else 1)
