@@ -22,6 +22,7 @@ class Forward:
     number: int
     scene: Scene
     op: str | None  # None for an autograd.Function
+    host: Scene | None = None  # where the checkpoint around it was called
     held: Sequence[tuple[str, "weakref.ref[Tensor]", "weakref.ref[Tensor]"]] = ()
 
     def inputs(self) -> list[tuple[str, Tensor]]:

@@ -60,6 +60,13 @@ class Ledger:
         self.epoch = 0
         self._writes = WeakIdKeyDictionary()  # storage -> tuple of Write, oldest first
         self._labels = WeakIdKeyDictionary()  # storage -> {byte offset: Label}
+        self._made = WeakIdKeyDictionary()  # the storages that operators have made
+
+    def note_made(self, value: Tensor) -> None:
+        self._made[value.untyped_storage()] = True
+
+    def has_made(self, value: Tensor) -> bool:
+        return value.untyped_storage() in self._made
 
     def label(self, value: Tensor, label: Label) -> None:
         self._labels.setdefault(value.untyped_storage(), {})[_start(value)] = label

@@ -54,6 +54,9 @@ def _describe(birth: Birth, reached: str, epoch: int) -> Fault:
             rows.append(("written", f"by `{origin.op}` at {_line(origin.scene)}"))
     if scene.place is None and scene.node is not None:
         rows.append(("node", f"{scene.node} (traced without source lines)"))
+    unplaced = fields["phase"] == "backward" and scene.place is None and scene.node is None
+    if unplaced:
+        rows.append(("note", "not exact: the forward ran outside detect_anomaly"))
     if birth.mask is not None and not start:
         rows.append(("mask", f"the Inf {_mask_place(birth.mask)} is taken to be deliberate"))
     rows += [*_path_row(birth.path[start:]), ("reached", reached), *([("why", why)] if why else [])]
@@ -62,7 +65,7 @@ def _describe(birth: Birth, reached: str, epoch: int) -> Fault:
         kind=kind,
         file=file,
         line=line,
-        exact=fields["phase"] != "outside",
+        exact=fields["phase"] != "outside" and not unplaced,
         suspects=(scene.place,) if scene.place else (),
         details=tuple(rows),
         **fields,

@@ -25,7 +25,7 @@ from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.fault import Fault
 from guarded.options import Options
-from guarded.recording.runs import Batch, Run, Step
+from guarded.recording.runs import Batch, Run, Step, run_of
 from guarded.runtime import eager, forward, loss_scaling, pending
 from guarded.runtime.outputs import tensors_in
 
@@ -59,6 +59,7 @@ class _Backward:
     bad: dict[int, tuple[str, Mark]] = dataclasses.field(default_factory=dict)  # by id of a leaf
     uses_float16: bool = False
     accumulates: bool = False
+    compiled: bool = False  # it runs a guarded graph whose forward came before the session
 
 
 class Session(Tracer):
@@ -209,12 +210,15 @@ class Session(Tracer):
         if self._backward is None:
             if node is None:
                 return  # a callback at the end of a backward that has been judged
+            self._open_step()
             self._backward = _Backward(number, LeafHooks(self._on_gradient))
             # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
             engine.queue_callback(lambda: engine.queue_callback(self._end_backward))
             if hasattr(node, "variable") and args and isinstance(args[-1], Tensor):
                 self._on_gradient(node.variable, args[-1])  # its hooks have run already
         backward = self._backward
+        if (run := run_of(node)) is not None:
+            backward.compiled, self._step = True, run.step
         backward.hooks.follow(node, parameters_only=number != backward.number)
         backward.uses_float16 |= any(getattr(a, "dtype", None) is torch.float16 for a in args)
 
@@ -254,6 +258,8 @@ class Session(Tracer):
         reached = report.gradients_reached([name for name, _ in bad])
         with dispatch.unobserved():
             fault = report.fault_behind(bad[0][1], reached, self.ledger.epoch)
+        if fault.file is None and backward.compiled:
+            return  # the graph's own blame has the line
         setting = self.options.loss_scaling
         scaled = backward.uses_float16 if setting is None else setting
         if scaled and fault.phase in ("backward", "outside"):
@@ -263,6 +269,13 @@ class Session(Tracer):
                 return
         self._overflow, self._overflows = None, 0
         self._submit(fault)
+
+    def _open_step(self) -> Step:
+        """Code without modules has steps too. Autograd's own thread may be the first to tell."""
+        if self._step is None:
+            self._step = forward.begin_step()
+            self._step.thread = self._thread
+        return self._step
 
     def _end_step(self) -> None:
         self.ledger.epoch += 1
@@ -283,13 +296,12 @@ class Session(Tracer):
             self._submit(report.fault_behind(mark, reached, self.ledger.epoch))
 
     def _submit(self, fault: Fault) -> None:
-        if self._step is None:
-            self._step = Step(forward.begin_step().number, self._thread)
+        step = self._open_step()
         if not self.options.ignores(fault.module):
-            self._faulty = self._step
+            self._faulty = step
         with dispatch.unobserved():
             value = torch.full((), math.nan, device="cpu")
-            probed = eager.probe_value(value, self._step, self.options, "result")
-        run = _Found(probed.program, self._step, None, verdict=probed.verdict, fault=fault)
+            probed = eager.probe_value(value, step, self.options, "result")
+        run = _Found(probed.program, step, None, verdict=probed.verdict, fault=fault)
         run.losses = [0]
         pending.submit(Batch([run], trains=False))

@@ -19,6 +19,7 @@ from guarded.compiler import dispatch, engine
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.passes.operators import UNKNOWN, Form, Risk, name_of, public_name, rule_for
 from guarded.passes.values import can_be_non_finite
+from guarded.recording.runs import run_of
 
 aten = torch.ops.aten
 
@@ -56,12 +57,21 @@ class Tracer(dispatch.TorchDispatchMode):
             read = mark.site
             read.scene = self.scene(callers)
             if read.label is None and not engine.in_backward():
-                name = self.variable(value, callers)
-                if name is not None or mark.learned:
-                    phase: Any = "parameter" if mark.learned else "input"
-                    read.label = Label(phase, name, mark.learned)
+                read.label = self._guess_label(value, mark.learned, read.scene, callers)
             read.rows = advice.input_rows([((read.label and read.label.name) or "value", value)])
         return mark
+
+    def _guess_label(
+        self, value: Tensor, learned: bool, scene: Scene, callers: Callers
+    ) -> Label | None:
+        """For a tensor that is neither an argument of a model nor registered in one."""
+        name = self.variable(value, callers)
+        if name is not None and name.startswith("self."):
+            owned = ".".join(filter(None, [scene.module, name.removeprefix("self.")]))
+            return Label("parameter", owned, learned)
+        if learned:
+            return Label("parameter", name, learned)
+        return None if name is None or self.ledger.has_made(value) else Label("input", name)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -103,7 +113,11 @@ class _Call:
         if grad_enabled:
             # Under torch.func, `requires_grad` is on wrappers that a mode does not see.
             if any(value.requires_grad for value in self.tensors) or self.callers.transforms():
-                self.forward = tracer.derivatives.note(self._scene(), public_name(self.name))
+                first = self._first_order()  # a second derivative is blamed on the same operator
+                op = first.op if first else public_name(self.name)
+                self.forward = tracer.derivatives.note(self._scene(), op)
+                if (outer := self.callers.around_checkpoint()) is not None:
+                    self.forward.host = tracer.scene(outer)
         elif (outer := self.callers.around_function()) is not None:
             tracer.derivatives.note(tracer.scene(outer), None)
 
@@ -126,6 +140,7 @@ class _Call:
         for part, value in results:
             for dense in dense_parts(value) if _is_floating(value) else ():
                 if always_new or id(dense.untyped_storage()) not in given:
+                    self.tracer.ledger.note_made(dense)
                     self._mark_result(value, dense, part)
         for index, value in enumerate(self.written):
             for dense in dense_parts(value):
@@ -190,13 +205,24 @@ class _Call:
     def _is_derivative(self) -> bool:
         return engine.in_backward() and not self.callers.recomputes()
 
+    def _first_order(self) -> Forward | None:
+        """The operator whose derivative this call is a piece of."""
+        node = engine.current_node() if self._is_derivative() else None
+        return self.tracer.derivatives.behind(node)
+
     def _scene(self) -> Scene:
         """A derivative is placed at its forward line, unless the user wrote it."""
-        if not self._is_derivative():
-            return self.tracer.scene(self.callers)
         forward = self.tracer.derivatives.behind(engine.current_node())
-        scene, written_at = forward.scene if forward else Scene(), user_place(self.callers)
-        return scene._replace(place=written_at, node=None) if written_at else scene
+        if run_of(engine.current_node()) is not None:
+            return Scene()  # the frames are those of generated code
+        if self._is_derivative():
+            scene, written_at = forward.scene if forward else Scene(), user_place(self.callers)
+            return scene._replace(place=written_at, node=None) if written_at else scene
+        scene = self.tracer.scene(self.callers)
+        if forward is None or scene.module is not None:
+            return scene
+        host = forward.host or forward.scene  # a checkpoint recomputes outside its module's call
+        return scene._replace(module=host.module, module_type=host.module_type)
 
     def _inputs(self, operands: list[Tensor]) -> list[tuple[str, Tensor]]:
         named = []

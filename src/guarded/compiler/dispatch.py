@@ -45,6 +45,11 @@ class Callers:
         found = [index for index, frame in enumerate(self.frames) if frame.f_code is _APPLY]
         return Callers(self.frames[found[-1] :]) if found else None
 
+    def around_checkpoint(self) -> "Callers | None":
+        files = [frame.f_code.co_filename for frame in self.frames]
+        inside = checkpoint.__file__ in files
+        return Callers(self.frames[files.index(checkpoint.__file__) :]) if inside else None
+
     def recomputes(self) -> bool:
         """In a backward: whether this is forward code that a checkpoint runs again."""
         return any(

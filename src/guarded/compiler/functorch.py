@@ -29,7 +29,7 @@ def read_call(gm: GraphModule) -> tuple[list[Argument], torch.nn.Module | None]:
         frame = frame.f_back
     if frame is None:
         inputs = gm.graph.find_nodes(op="placeholder")
-        return [_argument(f"L['{node.name}']", node.meta.get("val")) for node in inputs], None
+        return [_argument(node.name, node.meta.get("val")) for node in inputs], None
     function, args, kwargs = (frame.f_locals[name] for name in ("fn", "args", "kwargs"))
     module, state = None, []
     if _file_of(function) == aot_autograd.__file__:
@@ -40,8 +40,9 @@ def read_call(gm: GraphModule) -> tuple[list[Argument], torch.nn.Module | None]:
         ]
         function, args = module.forward, args[2:]
     given = [*zip(_parameter_names(function, len(args)), args, strict=True), *kwargs.items()]
+    # Not spelt as Dynamo spells a local variable: blame would look for a graph break before it.
     data = [
-        _argument(f"L['{name}']{pytree.keystr(path)}", leaf)
+        _argument(name + pytree.keystr(path).replace("'", '"'), leaf)
         for name, value in given
         for path, leaf in pytree.tree_flatten_with_path(value)[0]
     ]

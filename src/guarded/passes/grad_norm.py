@@ -35,16 +35,18 @@ def add_grad_norm(gm: GraphModule, outputs: Sequence[int] | None = None) -> Pass
         return PassResult(gm, False)
     nodes = output_nodes(gm.graph)
     if outputs is None:
-        outputs = [index for index, _ in traced_ends(gm.graph).gradients]
+        verdict = gm.meta.get("guarded_verdict")
+        outputs = [i for i, node in traced_ends(gm.graph).gradients if node.name != verdict]
         if not outputs:
             raise ValueError("no output comes from autograd; name the gradients with outputs=")
-    if not all(-len(nodes) <= index < len(nodes) for index in outputs):
-        raise ValueError(f"outputs={list(outputs)} is out of range: the graph has {len(nodes)}")
-    norms = insert_portable(gm.graph, [Probe(nodes[i].name, Role.GRADIENT) for i in outputs])
+    if not all(isinstance(i, int) and -len(nodes) <= i < len(nodes) for i in outputs):
+        raise ValueError(f"outputs={list(outputs)} must be places among {len(nodes)} outputs")
+    chosen = dict.fromkeys(index % len(nodes) for index in outputs)
+    norms = insert_portable(gm.graph, [Probe(nodes[i].name, Role.GRADIENT) for i in chosen])
     with gm.graph.inserting_before(gm.graph.output_node()):
         total = call(gm.graph, total_norm, norms)
     append_output(gm, total)
-    gm.meta["guarded_grad_norm"] = True
+    gm.meta["guarded_grad_norm"] = total.name
     return PassResult(gm, True)
 
 

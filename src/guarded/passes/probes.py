@@ -23,7 +23,7 @@ def add_probes(gm: GraphModule, level: Level = "standard") -> PassResult:
     >>> _ = guarded.passes.add_probes(gm)
     >>> result, verdict = gm(torch.zeros(2))
     >>> dict(zip(gm.meta["guarded_probes"], verdict.tolist()))
-    {'tanh': 1.0, 'log': inf}
+    {'tanh': 1.0, 'x': 0.0, 'log': inf}
     """
     require_graph_module(gm, "add_probes")
     if isinstance(level, list | tuple):
@@ -31,7 +31,9 @@ def add_probes(gm: GraphModule, level: Level = "standard") -> PassResult:
     if "guarded_probes" in gm.meta:
         return PassResult(gm, False)
     probes = plan_probes(gm.graph, traced_ends(gm.graph), level)
-    append_output(gm, insert_portable(gm.graph, probes))
+    verdict = insert_portable(gm.graph, probes)
+    append_output(gm, verdict)
+    gm.meta["guarded_verdict"] = verdict.name
     gm.meta["guarded_probes"] = tuple(probe.node for probe in probes)
     return PassResult(gm, True)
 

@@ -27,19 +27,21 @@ def fill_uninitialised(gm: GraphModule, value: str = "nan") -> PassResult:
     require_graph_module(gm, "fill_uninitialised")
     require_one_of("value", value, ("nan", "zero"))
     number = torch.nan if value == "nan" else 0.0
-    empties = [
-        node
-        for node in gm.graph.nodes
-        if rule_of(node).form is Form.UNINITIALISED
-        and is_floating(node)
-        and not any(map(is_fill, node.users))
-    ]
-    for node in empties:
-        _fill(node, number)
-    if empties:
+    changed = False
+    for node in list(gm.graph.nodes):
+        if rule_of(node).form is Form.UNINITIALISED and is_floating(node):
+            fill = next((user for user in node.users if user.target is filled), None)
+            if fill is None:
+                _fill(node, number)
+            elif str(fill.args[1]) != str(number):
+                fill.update_arg(1, number)
+            else:
+                continue
+            changed = True
+    if changed:
         gm.graph.lint()
         gm.recompile()
-    return PassResult(gm, bool(empties))
+    return PassResult(gm, changed)
 
 
 def filled(tensor: Any, number: float) -> Any:

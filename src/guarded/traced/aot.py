@@ -22,7 +22,10 @@ def guard(gm: GraphModule, options: Options, boxed: bool) -> Callable[..., Any]:
     arguments, module = ([], None) if backward else functorch.read_call(gm)
     if module is not None:
         register(module)
+    gm = inner.copy_of(gm)
+    for node in gm.graph.nodes:  # blame pairs a derivative with its operator by line and number
+        node.stack_trace = node.stack_trace or ""
     if options.uninitialised is not None:
-        gm = fill_uninitialised(inner.copy_of(gm), options.uninitialised).graph_module
+        fill_uninitialised(gm, options.uninitialised)
     run = Guard(options, arguments)(gm, inner.run_as_is, backward=backward, recycles_outputs=False)
     return run if boxed else lambda *inputs: run(list(inputs))

@@ -3,7 +3,10 @@
 from torch.fx import Graph, Node
 
 from guarded.passes import graphs
-from guarded.passes.operators import UNKNOWN, Risk, name_of, rule_of
+from guarded.passes.operators import UNKNOWN, Risk, name_of, rule_for
+from guarded.passes.values import behind_views
+
+_SAVE_THEIR_RESULT = {"exp", "exp2", "expm1", "reciprocal", "rsqrt", "sqrt", "tan"}
 
 
 def derivative_nodes(graph: Graph) -> set[Node]:
@@ -20,29 +23,21 @@ def derivative_nodes(graph: Graph) -> set[Node]:
 def differentiated_by(node: Node, derivatives: set[Node]) -> Node | None:
     """The forward operator whose derivative `node` is a piece of, if its saved tensors tell.
 
-    The graph does not record that. But a derivative reads the result of its operator, which
-    autograd saves detached, or else an input of it.
+    The graph does not record that. But a derivative reads an input of its operator, or for a few
+    operators the result.
     """
-    incoming, queue, found = graphs.backward_nodes(node.graph), [node], []
-    for piece in queue:
-        for operand in piece.all_input_nodes:
-            if _is_detach(operand):
-                while _is_detach(operand):
-                    operand = operand.all_input_nodes[0]
-                found.append(operand)
-            elif operand not in derivatives:
-                found += operand.users
+    incoming, queue, found = graphs.backward_nodes(node.graph), [node], set()
+    for piece in queue if _is_risky(node) else ():
+        for operand in map(behind_views, piece.all_input_nodes):
+            if operand not in derivatives:
+                found.update(operand.users)
+                found.update([operand] if name_of(operand.target) in _SAVE_THEIR_RESULT else [])
             elif operand not in incoming and operand not in queue:
                 queue.append(operand)
-    risky = {
-        other
-        for other in found
-        if other not in derivatives
-        and rule_of(other).risk is Risk.DOMAIN
-        and rule_of(other) is not UNKNOWN
-    }
-    return risky.pop() if len(risky) == 1 else None
+    risky = [other for other in found - derivatives if _is_risky(other)]
+    return risky[0] if len(risky) == 1 else None
 
 
-def _is_detach(node: Node) -> bool:
-    return node.op == "call_function" and name_of(node.target) in ("detach", "alias")
+def _is_risky(node: Node) -> bool:
+    rule = rule_for(node.target) if node.op == "call_function" else UNKNOWN
+    return rule.risk is Risk.DOMAIN and rule is not UNKNOWN

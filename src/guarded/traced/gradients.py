@@ -1,7 +1,6 @@
 """Probe the leaf gradients of a backward that passes through instrumented graphs."""
 
 import functools
-import threading
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch.fx import Graph, GraphModule
 
 from guarded.anomaly.leaves import LeafHooks
 from guarded.compiler import dispatch, engine, frames
-from guarded.compiler.signature import Signature
+from guarded.compiler.signature import Argument, Signature
 from guarded.passes import readings
 from guarded.passes.plan import Probe, Role
 from guarded.recording.memory import Kept, allowance
@@ -22,19 +21,23 @@ from guarded.traced.source import Source
 
 
 class _Backward:
+    """A whole backward, with those that reentrant checkpoints nest in it."""
+
     def __init__(self) -> None:
-        self.thread = threading.get_ident()
+        self.number = engine.backward_id()
         self.hooks = LeafHooks(self.read)
         self.passed: list[Run] = []  # one for each forward that it went through, in its order
         self.leaves: list[Tensor] = []
         self.readings: list[Tensor | None] = []
         self.accumulates = False
 
+    def is_running(self) -> bool:
+        """False once an error has ended it."""
+        return engine.backward_id() == self.number or dispatch.is_nested_backward()
+
     def read(self, leaf: Tensor, gradient: Tensor) -> None:
-        if _open.get(engine.backward_id()) is not self:
-            # An error has ended the backward that this hook was for, or it is a nested one.
-            if not any(other is self for other in _open.values()):
-                self.hooks.remove()
+        if not self.is_running():
+            self.hooks.remove()
             return
         self.accumulates |= leaf.grad is not None
         self.leaves.append(leaf)
@@ -43,38 +46,44 @@ class _Backward:
             self.readings.append(readings.peak(parts))
 
 
-_open: dict[int, _Backward] = {}  # by the engine's number for a backward
+_open: dict[int, _Backward] = {}  # by the thread of the forward
+
+
+def join(thread: int) -> _Backward:
+    """Probe the leaves that lie upstream of the autograd node that is running."""
+    current = _open.get(thread)
+    if current is None or not current.is_running():
+        close_abandoned(thread)
+        current = _open[thread] = _Backward()
+        engine.queue_callback(functools.partial(_end, thread, current))
+        backward.join()
+    current.hooks.follow(engine.current_node(), parameters_only=dispatch.is_nested_backward())
+    return current
+
+
+def close_abandoned(thread: int) -> None:
+    if (abandoned := _open.pop(thread, None)) is not None:
+        abandoned.hooks.remove()
 
 
 def enter(forward: TracedRun, tangents: Sequence[Tensor | None]) -> None:
-    number = engine.backward_id()
-    if number not in _open:
-        nested = dispatch.is_nested_backward()
-        for stale in [n for n, b in _open.items() if b.thread == threading.get_ident()]:
-            if not nested:
-                _open.pop(stale).hooks.remove()
-        _open[number] = _Backward()
-        engine.queue_callback(functools.partial(_end, number))
-        backward.join()
-    current = _open[number]
-    current.hooks.follow(engine.current_node(), parameters_only=dispatch.is_nested_backward())
     forward.had_backward = forward.step.finished = True
     forward.retained = engine.retains_graph()
-    run = Run(_program(forward.source, 0), forward.step, _kept(forward, tangents), forward)
-    current.passed.append(run)
+    run = Run(_programs(forward.source, 0)[1], forward.step, _kept(forward, tangents), forward)
+    join(forward.step.thread).passed.append(run)
 
 
 @frames.never_traced
-def _end(number: int) -> None:
-    current = _open.pop(number, None)
-    if current is None:
-        return
+def _end(thread: int, current: _Backward) -> None:
+    _open.pop(thread, None)
     current.hooks.remove()
+    if not current.passed:
+        return
     first = current.passed[0].forward
     assert isinstance(first, TracedRun)
-    program = _program(first.source, len(current.leaves))
+    holds_leaves, program = _programs(first.source, len(current.leaves))
     program.uses_float16 |= first.program.uses_float16
-    holder = Run(first.program, first.step, None, state=current.leaves, root=first.root)
+    holder = Run(holds_leaves, first.step, None, state=current.leaves, root=first.root)
     run = GradientRun(program, first.step, None, holder, passed=current.passed)
     run.accumulates = current.accumulates
     if current.leaves:
@@ -98,17 +107,17 @@ def _kept(forward: TracedRun, tangents: Sequence[Tensor | None]) -> Kept | None:
     return kept
 
 
-def _program(source: Source, leaves: int) -> Program:
-    """A graph that computes nothing, with one probed input for each leaf."""
+def _programs(source: Source, leaves: int) -> tuple[Program, Program]:
+    """The two halves of a graph that computes nothing, with one probed input for each leaf."""
     if leaves not in source.gradient_programs:
         graph = Graph()
         nodes = [graph.placeholder(f"gradient_{index}") for index in range(leaves)]
         graph.output(tuple(nodes))
-        source.gradient_programs[leaves] = Program(
-            GraphModule({}, graph),
-            Signature(gradients=list(enumerate(nodes))),
-            [Probe(node.name, Role.GRADIENT, index) for index, node in enumerate(nodes)],
-            source.options,
-            backward=True,
+        gm, arguments = GraphModule({}, graph), [Argument(node.name) for node in nodes]
+        probes = [Probe(node.name, Role.GRADIENT, index) for index, node in enumerate(nodes)]
+        signature = Signature(gradients=list(enumerate(nodes)))
+        source.gradient_programs[leaves] = (
+            Program(gm, Signature(), (), source.options, trains=True, arguments=arguments),
+            Program(gm, signature, probes, source.options, backward=True),
         )
     return source.gradient_programs[leaves]

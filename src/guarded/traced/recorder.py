@@ -58,9 +58,15 @@ def begin(
     streams["t"] = streams["g"] = iter(tensors)
     values = [next(streams[kind]) if kind in streams else _CONSTANTS[kind] for kind in kinds]
     run = TracedRun(source.programs[False], step, None, source=source, autocast=autocast)
-    run.root = None if root is None else weakref.ref(root)
+    if not engine.in_backward():  # a recomputation runs outside the call of the whole model
+        source.root = None if root is None else weakref.ref(root)
+    run.root = source.root
     run.trained = [index for index, kind in enumerate(kinds) if kind == "g"]
     run.computed = [i for i, v in enumerate(values) if isinstance(v, Tensor) and v.grad_fn]
+    if engine.in_backward():  # the inputs of a recomputation only look like leaves
+        run.computed = [i for i in run.trained if not isinstance(values[i], torch.nn.Parameter)]
+    else:
+        gradients.close_abandoned(step.thread)
     run.state = [
         value if node.op == "get_attr" or (i in run.trained and i not in run.computed) else None
         for i, (node, value) in enumerate(zip(source.inputs, values, strict=True))
@@ -89,6 +95,7 @@ def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> 
     run.verdict = Verdict(verdict.clone())
     step.runs.append(weakref.ref(run))
     if engine.in_backward():  # a recomputation, judged the first time
+        gradients.join(step.thread)
         return
     ends_step = not trains and not engine.in_function_forward()
     run.losses = [*losses, *source.losses]

@@ -1,0 +1,128 @@
+"""The readings that are built for Inductor to fuse, against float64."""
+
+import math
+
+import pytest
+import torch
+from support import compiled, fault_of
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import guarded
+from guarded.passes.graphs import output_nodes
+from guarded.passes.reductions import Request, build_readings
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
+SHAPES = [(), (1,), (7,), (5000,), (3, 1), (3, 200), (2, 3, 5)]
+
+
+def reader(function, *examples, mode="fake", **request):
+    """A function from the inputs to one reading for each output of `function`."""
+    gm = make_fx(function, tracing_mode=mode)(*examples)
+    requests = [Request(node, **request) for node in output_nodes(gm.graph)]
+    vector, order = build_readings(gm.graph, requests)
+    gm.graph.output_node().args = (vector,)
+    gm.graph.set_codegen(torch.fx.graph.CodeGen())
+    gm.graph.lint()
+    gm.recompile()
+    return lambda *args: [v for _, v in sorted(zip(order, gm(*args).tolist(), strict=True))]
+
+
+def kinds(readings):
+    return ["ok" if math.isfinite(r) else "nan" if math.isnan(r) else "inf" for r in readings]
+
+
+def copies(*tensors):
+    return [-tensor for tensor in tensors]
+
+
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_reading_speaks_for_its_own_tensor(dtype, norm):
+    large = torch.finfo(dtype).max / 128
+    tensors = [torch.full(shape, large, dtype=dtype) for shape in SHAPES * 2]
+    read = reader(copies, *tensors, norm=norm)
+    assert set(kinds(read(*tensors))) == {"ok"}
+    for index, tensor in enumerate(tensors):
+        for value, kind in ((math.inf, "inf"), (-math.inf, "inf"), (math.nan, "nan")):
+            tensor.view(-1)[-1] = value
+            expected = [kind if other == index else "ok" for other in range(len(tensors))]
+            assert kinds(read(*tensors)) == expected
+        tensor.fill_(large)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("large", [False, True])
+def test_a_norm_is_right_also_where_squares_overflow(dtype, large):
+    scale = torch.finfo(dtype).max / 1024 if large else 1.0
+    tensors = [torch.randn(shape, dtype=dtype) * scale for shape in SHAPES]
+    expected = [(t.to(torch.complex128) / scale).norm().item() * scale for t in tensors]
+    assert reader(copies, *tensors, norm=True)(*tensors) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("norm", [False, True])
+def test_dynamic_shapes(norm):
+    read = reader(copies, torch.ones(3, 5), torch.ones(4, 6), mode="symbolic", norm=norm)
+    x, y = torch.ones(9, 300), torch.ones(2, 2)
+    assert kinds(read(x, y)) == ["ok", "ok"]
+    x[8, 299] = math.nan
+    assert kinds(read(x, y)) == ["nan", "ok"]
+
+
+def test_a_tensor_whose_size_depends_on_data_may_be_empty():
+    read = reader(lambda x: [x[x < 0].sqrt()], torch.ones(4), mode="symbolic")
+    assert kinds(read(torch.ones(4))) == ["ok"]
+    assert kinds(read(-torch.ones(4))) == ["nan"]
+
+
+@pytest.mark.parametrize("rows", [3, 256])
+def test_one_column_shows_any_bad_element_of_the_left_operand(rows):
+    x, weight = torch.ones(rows, 4), torch.zeros(4, 5)
+    read = reader(lambda x, weight: [x @ weight], x, weight, column=True)
+    assert kinds(read(x, weight)) == ["ok"]
+    x[-1, 3] = math.inf
+    assert kinds(read(x, weight)) == ["nan"]
+
+
+class Every(nn.Module):
+    """A weight and a buffer of each dtype, and an empty one."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.ones(8, dtype=dtype) for dtype in DTYPES)
+        self.unused = nn.Parameter(torch.ones(0))
+        self.register_buffer("total", torch.zeros((), dtype=torch.float16))
+
+    def forward(self, x, extra):
+        self.total.add_(extra)
+        terms = [(w.real.float() * x[:, i, None]).sqrt().mean() for i, w in enumerate(self.weights)]
+        return sum(terms) + self.unused.sum()
+
+
+def test_in_inductor_with_dynamic_shapes():
+    model = Every()
+    backend = guarded.backend(loss_scaling=False, level="ends")
+    step, nothing = torch.compile(model, backend=backend, dynamic=True), torch.zeros(())
+    for rows in (3, 6):
+        step(torch.ones(rows, 5), nothing).backward()
+    guarded.check()
+    for index in range(len(DTYPES)):
+        model.zero_grad()
+        x = torch.ones(4, 5)
+        x[3, index] = 0
+        fault = fault_of(lambda: step(x, nothing).backward())  # noqa: B023
+        assert dict(fault.details)["reached"] == f"the gradient of weights.{index}"
+    step(torch.ones(4, 5), nothing + 65000).backward()
+    guarded.check()
+    # The kernel holds this sum in float32, where it is finite.
+    fault = fault_of(lambda: step(torch.ones(4, 5), nothing + 1000).backward())
+    assert dict(fault.details)["reached"] == "the buffer total"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_in_an_inference_graph(dtype):
+    function, x = compiled(lambda x: x / x.flip(0), level="ops"), torch.ones(2, 3, dtype=dtype)
+    assert function(x[:0]).numel() == 0
+    assert torch.equal(function(x), x)
+    x[:, 1] = 0
+    assert fault_of(lambda: function(x)).op == "div"
