@@ -136,5 +136,7 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
             module = module._orig_mod
         elif isinstance(module, torch.nn.parallel.DistributedDataParallel):
             module = module.module
+        elif "_dmp_wrapped_module" in module._modules:  # TorchRec's DistributedModelParallel
+            module = module.get_submodule("_dmp_wrapped_module")
         else:
             return module

@@ -38,18 +38,13 @@ class Kept:
         for device in devices:
             self.random_states[device] = generator_of(device).get_state()
 
-    def charge(self, program: Program, step_bytes: int) -> bool:
+    def charge(self, allowed: tuple[Account, float]) -> bool:
         """Whether there is room for it."""
-        if self.account is None:
-            limit = program.options.replay_bytes
-            account = accounts[limit]
-            if limit is None:
-                limit = max(_LEAST_ALLOWANCE, int(_SHARE_OF_A_STEP * step_bytes))
-            if account.total + self.size > limit:
-                return False
+        account, limit = allowed
+        if self.account is None and account.total + self.size <= limit:
             account.total += self.size
             self.account = account
-        return True
+        return self.account is not None
 
     def __del__(self) -> None:
         if self.account is not None:
@@ -91,6 +86,12 @@ def generator_of(device: torch.device) -> torch.Generator:
     return module.default_generators[index]  # type: ignore[no-any-return]
 
 
+def allowance(program: Program, step_bytes: int) -> tuple[Account, float]:
+    limit = program.options.replay_bytes
+    share = max(_LEAST_ALLOWANCE, _SHARE_OF_A_STEP * step_bytes)
+    return accounts[limit], share if limit is None else limit
+
+
 def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | None:
     limit = program.options.replay_bytes
     if limit == 0:
@@ -106,7 +107,7 @@ def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | Non
                 held[index] = value.detach()  # the autograd graph will hold this record
     kept = Kept(held, size, program.random_devices)
     if limit is not None or program.recycles_outputs:
-        if not kept.charge(program, step_bytes):
+        if not kept.charge(allowance(program, step_bytes)):
             return None
         for index in program.varying if program.recycles_outputs else ():
             if isinstance(held[index], Tensor):

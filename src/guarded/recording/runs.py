@@ -12,7 +12,7 @@ from torch import Tensor
 
 from guarded.fault import Fault
 from guarded.passes.plan import Probe, Role
-from guarded.recording.memory import Kept, Loose
+from guarded.recording.memory import Kept, Loose, allowance
 from guarded.recording.program import Program
 from guarded.recording.verdict import Verdict
 
@@ -126,12 +126,12 @@ class Run:
 
     def await_verdict(self, step_bytes: int) -> None:
         """Autograd is done with this run: from now on its inputs live for replay alone."""
-        if self.kept is not None and not self.kept.charge(self.program, step_bytes):
+        if self.kept is not None and not self.kept.charge(allowance(self.program, step_bytes)):
             self.kept = None
 
     def hold_loosely(self, step_bytes: int) -> None:
         """Checkpointing and offloading exist to free activations: hold large ones weakly."""
-        if self.kept is not None and not self.kept.charge(self.program, step_bytes):
+        if self.kept is not None and not self.kept.charge(allowance(self.program, step_bytes)):
             self.loose, self.kept = Loose(self.kept, self.program), None
 
     def _matters(self, probe: Probe, value: float) -> bool:
