@@ -332,7 +332,7 @@ class ProtectedOptimizer(Optimizer):
             self._had_graphs = True
         elif self._had_graphs and decision.parameters:
             self._warn_once(
-                "no guarded graph ran in this step, though one did before. Past its recompile limit "
+                "no guarded graph ran in this step, but one did before. Past its recompile limit "
                 "torch.compile runs eagerly. Bad gradients are still skipped, but not blamed"
             )
         self._ledger.unread.append((self._steps, decision))

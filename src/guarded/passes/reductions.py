@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from guarded.passes.operators import Form, rule_of
-from guarded.passes.readings import shrink_factor, widest_dtype
+from guarded.passes.readings import norm, pack, shrink_factor, widest_dtype
 from guarded.passes.values import behind_views, static_numel
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -25,6 +25,17 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _SHORTEST_ROW = 128
 _SMALL = 4096  # up to this many elements need no reduction of their own
 _FLOAT16_ROUNDS_TO_INF = 65520.0
+
+
+@torch.library.custom_op("guarded::sparse_norm", mutates_args=())
+def _sparse_norm(tensor: torch.Tensor) -> torch.Tensor:
+    """A fake sparse tensor does not know how many values it has, so this cannot be traced."""
+    return pack([norm(tensor)])
+
+
+@_sparse_norm.register_fake
+def _(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(1, dtype=widest_dtype(tensor.device), device=tensor.device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +97,8 @@ class Builder:
 
     def partial(self, node: Node, request: Request) -> tuple[Node, bool]:
         """Partial sums of squares or partial peaks, and which of the two they are."""
+        if node.meta["val"].is_sparse:
+            return self.call(torch.ops.guarded.sparse_norm.default, node), False
         node = self._real(self._column(node) if request.column else node)
         value = node.meta["val"]
         wide = widest_dtype(value.device)
@@ -121,8 +134,6 @@ class Builder:
         return column
 
     def _real(self, node: Node) -> Node:
-        if node.meta["val"].is_sparse:
-            node = self.call(aten._values.default, self.call(aten._coalesce.default, node))
         if node.meta["val"].is_complex() and _is_conjugated(node):
             node = self.call(aten._conj.default, node)
             with self.fake_mode:
@@ -172,8 +183,8 @@ class Builder:
         )
         overflowed = self.call(aten.eq.Scalar, plain, torch.inf)
         rescued = self.call(aten.div.Tensor, small, factor)
-        norm = self.call(aten.where.self, overflowed, rescued, plain)
-        return self.call(aten.unsqueeze.default, norm, 0)
+        found = self.call(aten.where.self, overflowed, rescued, plain)
+        return self.call(aten.unsqueeze.default, found, 0)
 
 
 def _is_conjugated(node: Node) -> bool:

@@ -39,7 +39,7 @@ def is_probeable(node: Any) -> bool:
     value = node.meta["val"]
     if not isinstance(value, torch.Tensor) or value.device.type == "meta":
         return False
-    return can_be_non_finite(value) and static_numel(node) != 0
+    return can_be_non_finite(value) and not any(type(n) is int and n == 0 for n in value.shape)
 
 
 def dtype_of(node: Node) -> torch.dtype | None:

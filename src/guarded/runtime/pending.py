@@ -66,7 +66,7 @@ def withdraw(batch: Batch, owner: Owner) -> None:
         if batch in _batches:
             _batches.remove(batch)
     if not batch.owners:
-        _release(batch)
+        batch.release()
 
 
 def had_backward(batch: Batch) -> bool:
@@ -88,6 +88,7 @@ def safe_point(thread: int | None, wait: bool = False) -> None:
     """Act on what has arrived from `thread`, or from all threads if it is None."""
     while _batches and (batch := _take(thread, wait)) is not None:
         found = judge(batch)
+        batch.release()
         if found is not None:
             act(*found)
 
@@ -150,14 +151,6 @@ def _learn_healthy(batch: Batch) -> None:
         for other in (run, *run.companions):
             if other.arrived() and other.is_unusual():
                 other.program.usual |= set(other.fired())
-    _release(batch)
-
-
-def _release(batch: Batch) -> None:
-    """A loss that the user keeps holds these records, but should not hold their tensors."""
-    for run in batch.with_forwards() if batch.backward else ():
-        if not run.retained:
-            run.kept, run.companions = None, ()
 
 
 def _take(thread: int | None, wait: bool) -> Batch | None:
