@@ -11,7 +11,7 @@ from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.signature import Argument, Signature
 from guarded.passes import readings
 from guarded.passes.plan import Probe, Role
-from guarded.recording.memory import Kept, allowance
+from guarded.recording.memory import Kept
 from guarded.recording.program import Program
 from guarded.recording.runs import Run
 from guarded.recording.verdict import Verdict
@@ -101,7 +101,7 @@ def _kept(forward: TracedRun, tangents: Sequence[Tensor | None]) -> Kept | None:
     size = sum(t.numel() * t.element_size() for t in tangents if t is not None)
     kept = Kept([], size, ())
     limited = forward.program.options.replay_bytes is not None
-    if forward.kept is None or (limited and not kept.charge(allowance(forward.program, 0))):
+    if forward.kept is None or (limited and not kept.charge(forward.program, 0)):
         return None
     kept.inputs = [None if tangent is None else tangent.detach().clone() for tangent in tangents]
     return kept
