@@ -227,6 +227,7 @@ def odd_tensors(x):
 @HEALTHY.append
 def branches_and_transforms(x):
     chosen = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.detach(),))
+    torch.autograd.functional.jacobian(torch.sin, x[0].detach(), vectorize=True)
     return chosen + torch.vmap(torch.func.grad(lambda row: row.exp().sum()))(x)
 
 
@@ -298,6 +299,13 @@ class TestAroundTheModel:
         model.register_buffer("mask", torch.full((4,), -INF))
         assert model(data()).isfinite().all()
         guarded.check()
+
+    def test_a_bare_leaf_and_a_python_number(self):
+        weight = torch.zeros(2, requires_grad=True)
+        with pytest.raises(guarded.NonFiniteError, match="the gradient of weight"):
+            weight.sqrt().sum().backward()
+        with pytest.raises(guarded.NonFiniteError, match="a Python number that is NaN"):
+            (weight * NAN).sum().backward()
 
     def test_a_plain_attribute(self):
         class Table(nn.Module):

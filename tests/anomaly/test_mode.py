@@ -188,6 +188,17 @@ class TestScope:
         gc.collect()
         assert [reference() for reference in references] == [None, None]
 
+    def test_activations_are_freed_at_once_inside_it(self):
+        def dropped(x):
+            return weakref.ref(Root()(x).exp().untyped_storage())
+
+        gc.disable()
+        try:
+            with guarded.detect_anomaly():
+                assert dropped(GOOD.clone().requires_grad_())() is None
+        finally:
+            gc.enable()
+
     def test_it_nests_and_the_inner_options_end_with_it(self):
         model, faults, outer = Model(), [], guarded.detect_anomaly()
         with outer:

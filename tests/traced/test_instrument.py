@@ -131,6 +131,31 @@ def test_a_mask_is_no_fault_until_it_leaves_nothing(trace):
         assert fault_of(lambda: checked(GOOD, torch.ones_like(hidden))).op == "softmax"
 
 
+def test_results_of_every_kind_come_through_and_are_judged():
+    class Named(nn.Module):
+        def forward(self, x):
+            return {"root": x.sqrt()}
+
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.named = Named()
+
+        def forward(self, x, *rest):
+            return self.named(x), x.shape, None
+
+    class Opaque(torch.fx.Tracer):
+        def is_leaf_module(self, *_):
+            return True
+
+    model = Outer()
+    checked = guarded.instrument(torch.fx.GraphModule(model, Opaque().trace(model)))
+    result, shape, nothing = checked(batch(0).requires_grad_(), "unused")
+    assert (type(shape), nothing) == (torch.Size, None)
+    assert fault_of(result["root"].sum().backward).phase == "backward"
+    assert fault_of(lambda: checked(batch(-1))).module == "named"
+
+
 def test_a_loss_outside_the_graph_leads_back_into_it():
     model = nn.Sequential(nn.Linear(4, 4), Root())
     checked = guarded.instrument(symbolic(model))
@@ -197,6 +222,11 @@ class TestGradientGraphs:
         checked = guarded.instrument(self.graph(lambda w, x: (w + x.log()).sum(), transform))
         fault = fault_of(lambda: checked(torch.ones(4), batch(0)))
         assert (fault.phase, fault.kind, fault.op) == ("forward", "inf", "log")
+
+    def test_weights_that_require_grad_do_not_delay_the_fault(self):
+        checked = guarded.instrument(self.graph(lambda w, x: (w + x).sqrt().sum()))
+        with pytest.raises(guarded.NonFiniteError):
+            checked(torch.zeros(4, requires_grad=True), batch(0))
 
     def test_huge_gradients_are_no_fault(self):
         checked = guarded.instrument(self.graph(lambda w, x: (w * x).sum()))
@@ -389,6 +419,11 @@ class TestOptions:
         fault = fault_of(lambda: checked(batch(0)).backward())
         assert (fault.exact, fault.phase) == (False, "backward")
         assert "replay is off" in str(fault)
+
+    @pytest.mark.parametrize(("limit", "exact"), [(32, False), (36, True)])
+    def test_replay_bytes_counts_the_input_and_the_gradient_of_the_result(self, limit, exact):
+        checked = guarded.instrument(symbolic(Model()), replay_bytes=limit)
+        assert fault_of(lambda: checked(batch(0)).backward()).exact == exact
 
     def test_ignore(self):
         guarded.instrument(symbolic(Model()), ignore="root")(batch(-1)).backward()

@@ -24,6 +24,14 @@ class ModuleNames:
     def of(self, module: nn.Module) -> str | None:
         return self._names.get(frames.uncompiled(module))  # type: ignore[no-any-return]
 
+    def of_parameter(self, parameter: Tensor) -> str | None:
+        """By where it is now: FSDP puts other tensors in a module while that runs."""
+        for module, prefix in list(self._names.items()):
+            for name, candidate in module.named_parameters(prefix, recurse=False):
+                if candidate is parameter:
+                    return name  # type: ignore[no-any-return]
+        return None
+
     def learn(self, root: nn.Module) -> None:
         """Name all that `root` holds: under its own name, if it is part of a known model."""
         root = frames.uncompiled(root)

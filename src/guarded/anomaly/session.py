@@ -78,6 +78,7 @@ class Session(Tracer):
         self._overflow: Fault | None = None  # of the latest backward, if it was left to a scaler
         self._overflows = 0.0  # how many steps in a row were
         self._saw_scaler = False
+        self._seeded_by = Callers([])  # those who have called `backward`
 
     def use(self, options: Options) -> None:
         self.options = options
@@ -100,6 +101,7 @@ class Session(Tracer):
         self._join_forward(callers)
         self._saw_scaler = self._saw_scaler or callers.scales_loss()
         if op is torch.ops.aten.ones_like.default and callers.seeds_backward():
+            self._seeded_by = callers
             self._judge(args[0], "the loss", marks.INF, callers)
 
     def after_module(self, module: nn.Module, args: Any, result: Any) -> None:
@@ -186,6 +188,7 @@ class Session(Tracer):
             self._end_forward(result)
             return
         # The result is out of sight. But without autograd, little else outlives the call.
+        self._root = None  # its frame holds the result of a module
         trains = dispatch.latest_node_number() != call.first_node
         with dispatch.unobserved():
             for mark in () if trains else self.ledger.alive():
@@ -229,10 +232,14 @@ class Session(Tracer):
         with dispatch.unobserved():
             for dense in dense_parts(gradient):
                 if (mark := self.read(dense, dispatch.callers())) is not None:
-                    labels = (self.ledger.label_of(part) for part in dense_parts(leaf))
-                    label = next(filter(None, labels), None)
-                    name = (label and label.name) or f"a tensor of shape {list(leaf.shape)}"
-                    self._backward.bad.setdefault(id(leaf), (name, mark))
+                    self._backward.bad.setdefault(id(leaf), (self._name_of(leaf), mark))
+
+    def _name_of(self, leaf: Tensor) -> str:
+        name = self._names.of_parameter(leaf)
+        for dense in dense_parts(leaf)[:1] if name is None else ():
+            label = self.ledger.label_of(dense)
+            name = (label and label.name) or self.variable(dense, self._seeded_by)
+        return name or f"a tensor of shape {list(leaf.shape)}"
 
     def _end_backward(self) -> None:
         backward, self._backward = self._backward, None
@@ -249,6 +256,7 @@ class Session(Tracer):
 
     def _judge_gradients(self, backward: _Backward) -> None:
         backward.hooks.remove()
+        self._seeded_by = Callers([])
         bad = list(backward.bad.values())
         if not bad:
             self._overflow, self._overflows = None, 0

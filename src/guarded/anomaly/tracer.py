@@ -200,6 +200,8 @@ class _Call:
             kind = "nan" if mark.codes.max() == marks.NAN else "inf"
             event.rows = advice.input_rows(inputs or own)
             event.why = advice.why(event.phase, event.op, kind, inputs or own)
+            if any(isinstance(leaf, float) and math.isnan(leaf) for leaf in mark.leaves):
+                event.why = "it was given a Python number that is NaN, perhaps from `.item()`"
         return event
 
     def _is_derivative(self) -> bool:

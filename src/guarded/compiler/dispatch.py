@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 active_modes = _python_dispatch._get_current_dispatch_mode_stack
 context_decorator = _contextlib.context_decorator
 
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _SEED = torch.autograd._make_grads.__code__
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
@@ -68,10 +70,12 @@ class Callers:
 
 
 def callers() -> Callers:
+    """Without our own frames: one of them holds the result, and the cycle would hold tensors."""
     found = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not _ENGINE:
-        found.append(frame)
+        if not frame.f_code.co_filename.startswith(_OURS):
+            found.append(frame)
         frame = frame.f_back
     return Callers(found)
 
@@ -104,7 +108,7 @@ def in_compiled_call() -> bool:
 
 def latest_node_number() -> int:
     """Of the autograd node made last on this thread. An operator's is made before it runs."""
-    return torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined,no-any-return]
+    return torch.autograd._get_sequence_nr() - 1
 
 
 def node_number(node: Any) -> int:
@@ -149,7 +153,8 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor._values() if tensor.is_sparse else tensor.values()]
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return []
-    return [tensor] if tensor.untyped_storage().nbytes() else []  # FSDP frees it between uses
+    # FSDP frees a storage between uses.
+    return [tensor] if torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() else []
 
 
 @contextlib.contextmanager

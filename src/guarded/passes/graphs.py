@@ -65,7 +65,9 @@ def written_by(node: Node) -> list[Node]:
     else:
         name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
         in_place = (name.endswith("_") and not name.endswith("__")) or node.target in _IN_PLACE
-        in_place = (in_place and node.target not in _ONLY_NAMED_SO) or node.kwargs.get("inplace")
+        in_place = (in_place and node.target not in _ONLY_NAMED_SO) or node.kwargs.get(
+            "inplace"
+        ) is True
         names, written = ["input", *_STATISTICS], ["input", "out"] if in_place else ["out"]
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
     if name_of(node.target) in _KEEP_STATISTICS and given.get("training", True):

@@ -1,13 +1,17 @@
 """The pass that adds probes to a graph and returns their verdict as its last output."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
+from torch.utils import _pytree as pytree
 
 from guarded.options import Level
 from guarded.passes import readings
 from guarded.passes.graphs import append_output, call, require_graph_module, traced_ends
+from guarded.passes.operators import UNKNOWN, rule_of
 from guarded.passes.plan import Probe, Role, plan_probes
 from guarded.passes.reductions import Request, build_readings
 
@@ -52,6 +56,11 @@ def insert_fused(graph: Graph, probes: Sequence[Probe]) -> tuple[Node, list[Prob
     return verdict, [probes[index] for index in order]
 
 
+def peak_within(value: Any) -> Tensor | None:
+    """For the result of a module or function that was not traced into: it may be a dictionary."""
+    return readings.peak(value if isinstance(value, Tensor) else pytree.tree_leaves(value))
+
+
 def insert_portable(graph: Graph, probes: Sequence[Probe]) -> Node:
     """Add probes that assume nothing about types and shapes, and return the verdict."""
     nodes = {node.name: node for node in graph.nodes}
@@ -65,6 +74,8 @@ def insert_portable(graph: Graph, probes: Sequence[Probe]) -> Node:
             following = following.next
         with graph.inserting_before(following):
             read = readings.norm if probe.role is Role.GRADIENT else readings.peak
+            if probe.role is Role.RESULT and rule_of(node) is UNKNOWN and "val" not in node.meta:
+                read = peak_within
             found.append(call(graph, read, node))
     with graph.inserting_before(graph.output_node()):
         return call(graph, readings.pack, found)

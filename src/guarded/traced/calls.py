@@ -48,7 +48,7 @@ def begin(anchor: Anchor, inputs: Sequence[Any]) -> Tensor:
 
 def finish(anchor: Anchor, ticket: Tensor, verdict: Tensor, results: Sequence[Any]) -> list[Any]:
     """Returns the results, with a tap on those that a backward may pass through."""
-    leaves, layout = pytree.tree_flatten(list(results))
+    leaves, layout = pytree.tree_flatten(list(results), _is_size)
     places = [i for i, value in enumerate(leaves) if _is_trained(value)]
     losses = [i for i, value in enumerate(results) if _is_trained(value) and value.numel() == 1]
     _finish(ticket, verdict, losses, bool(places))
@@ -58,6 +58,10 @@ def finish(anchor: Anchor, ticket: Tensor, verdict: Tensor, results: Sequence[An
         for place, value in zip(places, tapped, strict=True):
             leaves[place] = value
     return pytree.tree_unflatten(leaves, layout)  # type: ignore[no-any-return]
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, torch.Size)  # it would come back as a plain tuple
 
 
 def _is_trained(value: Any) -> bool:
@@ -119,7 +123,7 @@ _finish = effects.define(
     recorder.finish,
     batched=_finish_batched,
 )
-_enter_backward = effects.define(
+_enter_backward: Any = effects.define(
     "enter_backward(str key, Tensor ticket, Tensor?[] tangents) -> ()",
     recorder.enter_backward,
     batched=lambda info, dims, *args: (_enter_backward(*args), None),

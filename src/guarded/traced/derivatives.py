@@ -26,7 +26,7 @@ def differentiated_by(node: Node, derivatives: set[Node]) -> Node | None:
     The graph does not record that. But a derivative reads an input of its operator, or for a few
     operators the result.
     """
-    incoming, queue, found = graphs.backward_nodes(node.graph), [node], set()
+    incoming, queue, found = graphs.backward_nodes(node.graph), [node], set[Node]()
     for piece in queue if _is_risky(node) else ():
         for operand in map(behind_views, piece.all_input_nodes):
             if operand not in derivatives:

@@ -69,7 +69,15 @@ def close_abandoned(thread: int) -> None:
 def enter(forward: TracedRun, tangents: Sequence[Tensor | None]) -> None:
     forward.had_backward = forward.step.finished = True
     forward.retained = engine.retains_graph()
-    run = Run(_programs(forward.source, 0)[1], forward.step, _kept(forward, tangents), forward)
+    run = Run(_programs(forward.source, 0)[1], forward.step, None, forward)
+    if forward.kept is not None:
+        run.kept = Kept(
+            [], sum(t.numel() * t.element_size() for t in tangents if t is not None), ()
+        )
+        if forward.program.options.replay_bytes is not None:
+            run.await_verdict(forward.step.bytes)
+    if run.kept is not None:  # copies, since autograd and compilers use this memory again
+        run.kept.inputs = [None if t is None else t.detach().clone() for t in tangents]
     join(forward.step.thread).passed.append(run)
 
 
@@ -94,17 +102,6 @@ def _end(thread: int, current: _Backward) -> None:
         half.await_verdict(first.step.bytes)
         half.forward.await_verdict(first.step.bytes)
     backward.join().extend([*current.passed, run])
-
-
-def _kept(forward: TracedRun, tangents: Sequence[Tensor | None]) -> Kept | None:
-    """Copies, since autograd and compilers use the memory of a gradient again."""
-    size = sum(t.numel() * t.element_size() for t in tangents if t is not None)
-    kept = Kept([], size, ())
-    limited = forward.program.options.replay_bytes is not None
-    if forward.kept is None or (limited and not kept.charge(forward.program, 0)):
-        return None
-    kept.inputs = [None if tangent is None else tangent.detach().clone() for tangent in tangents]
-    return kept
 
 
 def _programs(source: Source, leaves: int) -> tuple[Program, Program]:

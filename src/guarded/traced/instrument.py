@@ -42,7 +42,7 @@ def instrument(
     nan sqrt
     """
     if isinstance(gm, torch.export.ExportedProgram):
-        gm = gm.module()  # type: ignore[assignment]
+        gm = gm.module()
     graphs.require_graph_module(gm, "instrument")
     assert isinstance(gm, GraphModule)
     if isinstance(example_inputs, str):

@@ -97,16 +97,15 @@ def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> 
     if engine.in_backward():  # a recomputation, judged the first time
         gradients.join(step.thread)
         return
-    ends_step = not trains and not engine.in_function_forward()
-    run.losses = [*losses, *source.losses]
+    ends_step = source.has_gradients or not (trains or engine.in_function_forward())
+    run.losses = source.losses if source.has_gradients else losses
     if ends_step and not source.has_gradients:
         run.finals = sorted(program.probed_results)
     step.finished |= ends_step or bool(losses)
     if not trains and not run.arrived():
         run.await_verdict(step.bytes)
     if run.losses or run.finals or program.updates_state or source.has_gradients:
-        whole = source.has_gradients and not trains
-        pending.submit(Batch([run], backward=whole, trains=not ends_step))
+        pending.submit(Batch([run], backward=source.has_gradients, trains=not ends_step))
     if ends_step:
         safe_point = functools.partial(pending.safe_point, step.thread)
         compiled_call = frames.read_stack()[0]
@@ -129,7 +128,8 @@ def _keep(run: TracedRun, values: list[Any], fleeting: Sequence[int]) -> None:
     program = run.program
     devices = {torch.device("cpu"), *(v.device for v in values if isinstance(v, Tensor))}
     program.random_devices = [device for device in devices if device.type in ("cpu", "cuda", "xpu")]
-    run.step.bytes += program.footprint
+    given_bytes = sum(v.numel() * v.element_size() for v in values if isinstance(v, Tensor))
+    run.step.bytes += max(program.footprint, given_bytes)  # a symbolic trace has no footprint
     run.kept = keep(program, values, run.step.bytes)
     for index in set(fleeting) if run.kept is not None else ():
         assert run.kept is not None

@@ -158,8 +158,9 @@ class Replay(Interpreter):
         if not bad:
             return None
         for result, tangent in pairs:  # an eager loss passes on what a result held
-            codes = marks.codes_of(tangent)
-            for mark in self._read(result) if codes is not None else ():
+            if (codes := marks.codes_of(tangent)) is None:
+                continue
+            for mark in self._read(result):
                 if mark.codes.max() == marks.NAN or (mark.codes * codes).any():
                     return self._fault(mark, reached)
         return self._fault(bad[0], reached)

@@ -87,8 +87,8 @@ class Anchor(torch.nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Anchor":
         gm = copy_of(self.source.gm)
-        for held in (gm._modules, gm._parameters, gm._buffers):
-            held.update({name: copy.deepcopy(value, memo) for name, value in held.items()})  # type: ignore[attr-defined]
+        for held in ("_modules", "_parameters", "_buffers"):
+            vars(gm)[held] = copy.deepcopy(vars(gm)[held], memo)
         return Anchor(Source(gm, self.source.options))
 
     def __reduce__(self) -> NoReturn:
