@@ -19,11 +19,13 @@ from guarded.recording.verdict import held_back
 torchrec = pytest.importorskip("torchrec")
 
 from fbgemm_gpu.split_embedding_configs import EmbOptimType  # noqa: E402
+from torchrec.datasets.utils import Batch  # noqa: E402
 from torchrec.distributed import sharding_plan  # noqa: E402
 from torchrec.distributed.embedding import EmbeddingCollectionSharder  # noqa: E402
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder  # noqa: E402
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist  # noqa: E402
 from torchrec.distributed.types import ShardingPlan  # noqa: E402
-from torchrec.models.dlrm import DLRM  # noqa: E402
+from torchrec.models.dlrm import DLRM, DLRMTrain  # noqa: E402
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection  # noqa: E402
 
 FEATURES = ("user", "item", "shop")
@@ -226,6 +228,25 @@ def a_dlrm_skips_what_one_rank_saw(rank, delay):
     assert same(*results)
 
 
+def a_pipeline_is_guarded_too(rank):
+    def batch(seed):
+        dense = torch.full((4, 4), math.nan if (seed, rank) == (1, 0) else 1.0)
+        return Batch(dense, features(seed), torch.ones(4))
+
+    model = DLRMTrain(DLRM(bags((8, 8, 8), device=torch.device("meta")), 4, [8], [8, 1]))
+    guarded.watch(model.model.sparse_arch)  # the pipeline traces through this one
+    path = "model.sparse_arch.embedding_bag_collection"
+    model = sharded(model, path, EmbeddingBagCollectionSharder)
+    optimizer = dense_optimizer(model)
+    pipeline = TrainPipelineSparseDist(model, optimizer, torch.device("cpu"))
+    batches, unchanged = map(batch, range(3)), []
+    for _ in range(3):
+        before = contents(model)
+        pipeline.progress(batches)
+        unchanged.append(same(before, contents(model)))
+    assert (unchanged, optimizer.last_fault.rank) == ([False, True, False], 0)
+
+
 if __name__ == "__main__":
     RANK = int(sys.argv[1])
     dist.init_process_group(
@@ -242,4 +263,5 @@ if __name__ == "__main__":
         one_rank_sends_a_bad_gradient(RANK, sequences, EmbeddingCollectionSharder, FIRST)
     for DELAY in (0, 2):
         a_dlrm_skips_what_one_rank_saw(RANK, DELAY)
+    a_pipeline_is_guarded_too(RANK)
     dist.destroy_process_group()

@@ -234,6 +234,13 @@ def test_late_verdicts_never_wait_and_the_first_fault_wins():
     assert all(weight.isfinite().all() for weight in model.tables.parameters())
 
 
+def test_no_value_is_read_on_the_host():
+    with torch.device("meta"):  # where any read is an error
+        linear = guarded.watch(nn.Linear(2, 2))
+        linear(torch.ones(3, 2)).sum().backward()
+    assert linear.weight.grad.is_meta
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     linear = guarded.watch(nn.Linear(2, 2))

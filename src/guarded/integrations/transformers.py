@@ -112,6 +112,7 @@ class GuardedTrainer(Trainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
         self._protect()
+        assert self.model is not None
         guarded.register(self.model)
         self._while_training.enter_context(
             compiled_in_place(self.model, self._guarded_backend, self.args.torch_compile_mode)
@@ -124,7 +125,7 @@ class GuardedTrainer(Trainer):
 
     def _protect(self) -> None:
         """Go between accelerate's wrapper and the optimizer, once the parameters are final."""
-        wrapper = self.optimizer
+        wrapper: Any = self.optimizer
         while isinstance(wrapper.optimizer, AcceleratedOptimizer):
             wrapper = wrapper.optimizer
         max_norm = self.args.max_grad_norm if (self.args.max_grad_norm or 0) > 0 else None

@@ -7,7 +7,7 @@ import math
 import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from guarded.blame import places
-from guarded.compiler import engine
+from guarded.compiler import engine, frames
 from guarded.options import Options
 from guarded.passes.plan import Role
 from guarded.recording.program import Place, Program
@@ -232,6 +232,7 @@ def _hook_of(module: nn.Module) -> Watch | None:
 def _follow_sharding() -> None:
     """TorchRec shards a module by putting another in its place, which would end the watch."""
 
+    @frames.never_traced
     def carry_over(parent: nn.Module, name: str, new: nn.Module) -> None:
         if not sharding.is_sharded(new) or _hook_of(new) is not None:
             return
@@ -251,14 +252,14 @@ def _names(found: Sequence[tuple[Tensor, Layout]]) -> list[str]:
 def _inputs(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[tuple[Tensor, Layout]]:
-    known = _argument_names(type(module))
+    known = _argument_names(type(module).forward)
     named = {known[i] if i < len(known) else f"args[{i}]": arg for i, arg in enumerate(args)}
     return features.find({**named, **kwargs})
 
 
 @functools.lru_cache(maxsize=256)
-def _argument_names(kind: type[nn.Module]) -> list[str]:
-    parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+def _argument_names(method: Callable[..., Any]) -> list[str]:
+    parameters = list(inspect.signature(method).parameters.values())[1:]
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
