@@ -92,6 +92,23 @@ def test_a_checkpointed_block_with_a_large_input_is_blamed_exactly():
     assert (fault.phase, fault.op, fault.exact) == ("backward", "sqrt", True)
 
 
+def test_an_input_that_inductor_saves_in_another_layout_is_not_held_twice():
+    convolution = torch.nn.Conv2d(8, 8, 3, bias=False)
+
+    def loss(x):
+        return convolution(x).abs().sqrt().sum() + x.view(-1).sum()
+
+    x = torch.zeros(4, 8, 16, 16, requires_grad=True) * 1
+    storage, result = StorageWeakRef(x.untyped_storage()), compiled(loss, "inductor")(x)
+    held_by_autograd = any(
+        StorageWeakRef(saved.untyped_storage()) == storage for saved in result.grad_fn.saved_tensors
+    )
+    del x
+    assert storage.expired() != held_by_autograd
+    fault = fault_of(result.backward)
+    assert (fault.op, fault.exact) == ("sqrt", True)
+
+
 def test_inputs_that_cuda_graphs_would_overwrite_are_copied():
     x, _ = activation(size=4)
     result = compiled(root)(x)

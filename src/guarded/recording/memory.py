@@ -6,6 +6,7 @@ share an allowance that is small beside the memory of a step.
 """
 
 import collections
+import dataclasses
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -26,17 +27,43 @@ class Account:
 accounts: dict[int | None, Account] = collections.defaultdict(Account)  # by `replay_bytes`
 
 
+@dataclasses.dataclass
+class _Relaid:
+    copy: Tensor
+    strides: tuple[int, ...]  # of the input, on which the graph's views rely
+
+    def restore(self) -> Tensor:
+        return self.copy.new_empty_strided(self.copy.shape, self.strides).copy_(self.copy)
+
+
 class Kept:
     """The inputs and random state of one run. Counts against the limit for as long as it lives."""
 
-    __slots__ = ("account", "inputs", "random_states", "size")
+    __slots__ = ("account", "held", "random_states", "size")
 
     def __init__(self, inputs: list[Any], size: int, devices: Sequence[torch.device]) -> None:
-        self.inputs, self.size = inputs, size
+        self.held, self.size = inputs, size
         self.account: Account | None = None
         self.random_states: dict[torch.device, Tensor] = {}
         for device in devices:
             self.random_states[device] = generator_of(device).get_state()
+
+    @property
+    def inputs(self) -> list[Any]:
+        if _Relaid in map(type, self.held):
+            self.held = [v.restore() if type(v) is _Relaid else v for v in self.held]
+        return self.held
+
+    @inputs.setter
+    def inputs(self, values: list[Any]) -> None:
+        self.held = values
+
+    def share_saved(self, program: Program, outputs: Sequence[Any]) -> None:
+        """Where Inductor saved a copy of an input in another layout, keep that copy alone."""
+        for index, position in program.saved_inputs:
+            strides, saved = self.held[index].stride(), outputs[position]
+            if saved.stride() != strides and 0 not in strides:
+                self.held[index] = _Relaid(saved, strides)
 
     def charge(self, allowed: tuple[Account, float]) -> bool:
         """Whether there is room for it."""

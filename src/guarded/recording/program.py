@@ -17,6 +17,8 @@ from guarded.passes.values import dtype_of
 
 Place = tuple[str, int]
 
+_LARGE = 16 * 1024  # bytes
+
 
 @dataclasses.dataclass(eq=False)
 class Program:
@@ -56,6 +58,13 @@ class Program:
             i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state
         ]
         self.varying = [i for i, node in enumerate(self.inputs) if self._varies(node)]
+        # The large ones that are saved for the backward, each with its place among the outputs.
+        saved = () if self.backward or self.recycles_outputs else set(self.signature.saved)
+        self.saved_inputs = [
+            (i, position[node])
+            for i in self.varying
+            if (node := self.inputs[i]) in saved and _bytes([node]) >= _LARGE and _has_layouts(node)
+        ]
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
@@ -81,6 +90,11 @@ def _random_devices(gm: GraphModule) -> list[torch.device]:
             if any(torch.Tag.nondeterministic_seeded in getattr(t, "tags", ()) for t in targets):
                 devices.update(value.device for value in _tensors([node]))
     return list(devices)
+
+
+def _has_layouts(node: Node) -> bool:
+    value = node.meta["val"]
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim() > 1
 
 
 def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:

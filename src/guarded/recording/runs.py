@@ -27,6 +27,7 @@ class Step:
     __slots__ = (
         "bytes",
         "finished",
+        "has_loose",
         "number",
         "reported",
         "runs",
@@ -44,6 +45,15 @@ class Step:
         self.finished = False  # the next outermost forward starts another step
         self.suspicious = False  # an unusual probe has fired, so keep all that replay needs
         self.reported = False
+        self.has_loose = False
+
+    def take_hold(self) -> None:
+        """The backward has begun: keep the inputs that were held weakly and are still there."""
+        if self.has_loose:
+            self.has_loose = False
+            for run in (reference() for reference in self.runs):
+                if run is not None and run.loose is not None:
+                    run.kept, run.loose = run.loose.firm(), None
 
 
 class Link(NamedTuple):
@@ -133,6 +143,7 @@ class Run:
         """Checkpointing and offloading exist to free activations: hold large ones weakly."""
         if self.kept is not None and not self.kept.charge(allowance(self.program, step_bytes)):
             self.loose, self.kept = Loose(self.kept, self.program), None
+            self.step.has_loose = True
 
     def _matters(self, probe: Probe, value: float) -> bool:
         if probe.role is Role.RESULT:

@@ -46,8 +46,8 @@ def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[An
             "this backward graph is guarded but its forward is not; use guarded for both"
         )
     step = forward.step
-    if forward.loose is not None:
-        forward.kept = forward.loose.firm()
+    if step.has_loose:
+        step.take_hold()
     run = Run(program, step, forward.kept and keep(program, inputs, step.bytes), forward)
     outputs = take_verdict(run, compiled(inputs))
     fused_norms.note(run, outputs)

@@ -15,7 +15,7 @@ from guarded.compiler import compiled_autograd, engine, frames
 from guarded.passes.values import can_be_non_finite
 from guarded.recording.memory import keep
 from guarded.recording.program import Program
-from guarded.recording.runs import RECORD, Batch, Link, Run, Step, are_clean
+from guarded.recording.runs import RECORD, Batch, Link, Run, Step, are_clean, run_of
 from guarded.runtime import backward, eager, pending
 from guarded.runtime.outputs import take_verdict, tensors_in, tensors_of_result
 
@@ -120,8 +120,10 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
         step.suspicious = True
     if not step.suspicious:
         if program.trains:
-            if engine.saved_tensor_hooks(True):
+            if engine.saved_tensor_hooks(True) and not call.recomputes:
                 run.hold_loosely(step.bytes)
+            elif program.saved_inputs and run.kept is not None:
+                run.kept.share_saved(program, outputs)
         elif clean and not torch.is_grad_enabled():
             run.kept = None
         elif clean or program.graph_break or not run.arrived():  # else its result may be a fault
@@ -144,7 +146,9 @@ def _join_call(frame: FrameType | None, outermost: FrameType | None) -> _Call:
     call.recomputes = engine.backward_id() != -1
     if call.recomputes:
         backward.join()
-        call.step = _latest
+        asking = run_of(engine.current_node())
+        call.step = _latest if asking is None else asking.step
+        call.step.take_hold()  # a checkpoint lets go of its inputs once it has recomputed
     elif first:
         backward.close_abandoned()
         pending.age()
@@ -276,5 +280,5 @@ def _is_held(reference: "ref[Tensor]", runs: list[Run]) -> bool:
     value = reference()
     if value is None:
         return False
-    ours = sum(list(map(id, run.kept.inputs)).count(id(value)) for run in runs if run.kept)
+    ours = sum(list(map(id, run.kept.held)).count(id(value)) for run in runs if run.kept)
     return holders > ours + (value._use_count() > 1)  # C++ holders share one reference

@@ -166,10 +166,6 @@ def backward_norms() -> dict[str, Tensor]:
                 "call guarded.register(model) on a module that holds both"
             )
         is_output = is_distributed() or norms.stamps.get(key, (True,))[0]
-        gradient = None if parameter is None else parameter.grad
-        if gradient is not None and gradient.is_sparse:  # its probe counts an index once per use
-            result[name] = readings.pack([readings.norm(gradient)])[0]
-            continue
         if len(found) == 1 and is_output:
             result[name] = run.verdict.vector[position]
             continue
