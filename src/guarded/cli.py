@@ -1,4 +1,4 @@
-"""The `guarded` command."""
+"""The `guarded` command. Each subcommand is imported only when it runs."""
 
 import argparse
 import dataclasses
@@ -9,9 +9,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from guarded.command.replay import replay
-from guarded.command.report import report
-from guarded.command.run import run
 from guarded.options import LEVELS, Options
 
 _STATUS = """exit status:
@@ -31,8 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         if arguments.command == "replay":
+            from guarded.command.replay import replay
+
             return replay(arguments.file, arguments.json, arguments.quiet)
         if arguments.command == "report":
+            from guarded.command.report import report
+
             return report(arguments.log, arguments.output, arguments.quiet)
         return _run(arguments)
     except KeyboardInterrupt:
@@ -48,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    from guarded.command.run import run
+
     words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not words:
         arguments.parser.error("name the script to run")

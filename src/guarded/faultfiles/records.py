@@ -52,7 +52,8 @@ def encode(
     steps = list(dict.fromkeys(run.step for run in runs))
     callers = {id(module): number for number, module in enumerate(outline.callers_of(runs))}
     shared: dict[object, int] = {}  # blocks share a graph, unless results are stored in it
-    programs, entries = [], []
+    programs: list[dict[str, Any]] = []
+    entries: list[dict[str, Any]] = []
     passed: dict[int, int] = {}  # the values that went from one run to another
 
     def value_number(reference: object) -> int | None:

@@ -61,7 +61,7 @@ class TensorTable:
             raise Unsavable(f"an input is a {type(tensor).__name__} with layout {tensor.layout}")
         number = self.mention(tensor)
         # Only the elements that it shows: a batch may be a view of a whole data set.
-        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
         once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
         stored = tensor.detach()[once].permute(order)
         key = stored.device, stored.data_ptr(), stored.dtype, stored.shape, stored.stride()

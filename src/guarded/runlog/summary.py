@@ -156,10 +156,11 @@ def _heat(history: History, edges: NDArray[Any]) -> dict[str, Any]:
         codes = _codes(block.norms)
         entries = np.arange(block.first, block.first + len(codes))
         columns, firsts = np.unique(np.searchsorted(edges, entries, "right") - 1, return_index=True)
-        cells = np.ix_(columns, block.modules)
+        modules = np.array(block.modules)
+        cells = np.ix_(columns, modules)
         largest[cells] = np.maximum(largest[cells], np.maximum.reduceat(codes, firsts))
         sampled = entries % stride == 0
-        sample[np.ix_(entries[sampled] // stride, block.modules)] = codes[sampled]
+        sample[np.ix_(entries[sampled] // stride, modules)] = codes[sampled]
     ordinary = [codes[(codes > _ZERO) & (codes < _INF)] for codes in sample.T]
     return {
         "heat": base64.b64encode(largest.astype("<u2").tobytes()).decode(),
