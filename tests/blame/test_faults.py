@@ -289,6 +289,17 @@ def test_the_log_of_a_binary_mask_is_a_mask():
     assert "deliberate" in rows(fault, "mask")[0]
 
 
+def test_the_pieces_of_a_decomposition_count_as_one_operator():
+    def loss(logits, padding):
+        scores = logits.masked_fill(padding, -math.inf)
+        return scores.logsumexp(-1) * 2
+
+    logits = torch.ones(2, requires_grad=True)
+    fault = fault_of(lambda: compiled(loss, "inductor")(logits, torch.ones(2).bool()))
+    assert (fault.op, rows(fault, "inputs")) == ("logsumexp", ["scores: float32[2], 2 -Inf"])
+    assert rows(fault, "mask")
+
+
 @TIERS
 def test_the_mean_of_an_empty_selection(replay_bytes):
     def loss(x):

@@ -95,7 +95,8 @@ def normalised_by_hand(h, x):
     return h / length  # culprit
 
 
-@faulty("forward", "div", dtype=torch.float16)
+# Inductor keeps the epsilon in float32, so only the gradient overflows.
+@faulty("backward" if INNER == "inductor" else "forward", "div", dtype=torch.float16)
 def normalize_epsilon_underflows(h, x):
     return F.normalize(h, dim=-1)  # culprit
 

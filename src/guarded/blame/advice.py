@@ -107,7 +107,7 @@ def summary(value: Tensor) -> str:
     real = real if real.dtype is torch.float64 else real.float()
     finite = real[real.isfinite()]
     if finite.numel():
-        facts += [f"min {finite.min().item():.3g}", f"max {finite.max().item():.3g}"]
+        facts += [f"min {finite.min().item() + 0.0:.3g}", f"max {finite.max().item() + 0.0:.3g}"]
     for count, one, many in (
         ((real == 0).sum(), "zero", "zeros"),
         (real.isnan().sum(), "NaN", "NaN"),

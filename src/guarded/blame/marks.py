@@ -41,7 +41,7 @@ class Mark:
     ] = ()  # its flattened arguments, with a Mark or Blank for each float tensor
     spec: Any = None
     part: int | None = None  # which of the operator's results
-    writers: Sequence["Mark"] = ()  # in-place writes that reached an operand through a view
+    writers: Sequence["Mark"] = ()  # causes that are no operands, such as writes through a view
     mask_like: bool = False  # holds only zeros and infinities
     only_negative: bool = False  # holds no +Inf
     learned: bool = False  # a parameter, which never holds an Inf on purpose
@@ -159,12 +159,14 @@ def _first_misuse(path: list[Lead]) -> int | None:
     if turned is not None:
         return turned
     # It reached the fault as an Inf: blame the first operator that gathered it into something.
-    return next((i for i, lead in enumerate(path) if i and not _carries(lead.mark.op)), None)
+    return next((i for i, lead in enumerate(path) if i and not _carries(lead.mark)), None)
 
 
-def _carries(op: Any) -> bool:
+def _carries(mark: Mark) -> bool:
     """Whether an operator leaves a masked element masked, and the others as they are."""
-    forms = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.CONSTANT)
+    if mark.masks and mark.writers:
+        return False
+    op, forms = mark.op, (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.CONSTANT)
     return (
         op is None or rule_for(op).form in forms or name_of(op) in ("log_softmax", "sort", "topk")
     )

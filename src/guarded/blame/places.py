@@ -81,8 +81,12 @@ def forward_operator(site: Site) -> tuple[Run, list[Node]]:
     if not pieces:
         return run, [node]
     # An operator without a derivative shares the number of the last one with a derivative.
-    whole = (pieces[0] if derivative else node).meta.get("original_aten")
-    return home, [other for other in pieces if other.meta.get("original_aten") == whole] or pieces
+    whole = _whole(pieces[0] if derivative else node)
+    return home, [other for other in pieces if _whole(other) == whole] or pieces
+
+
+def _whole(node: Node) -> str:
+    return str(node.meta.get("original_aten"))  # tracing copies these, and no two copies are equal
 
 
 def operator_name(site: Site) -> str:

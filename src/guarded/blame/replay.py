@@ -13,7 +13,7 @@ from torch.fx import Interpreter, Node
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
-from guarded.blame import marks
+from guarded.blame import marks, places
 from guarded.blame.links import Site, in_forward
 from guarded.blame.marks import Mark
 from guarded.compiler.randomness import STAND_INS
@@ -192,6 +192,11 @@ class Replay(Interpreter):
         op = self.fetch_attr(str(op)) if node.op == "call_module" else op
         whole = node.meta.get("original_aten") or op
         masks = rule_for(whole).risk is Risk.MASK
+        if masks and not any(isinstance(leaf, Mark) for leaf in leaves):
+            # Taken apart, logsumexp turns a masked row into zeros and then takes their log.
+            run, pieces = places.forward_operator(Site(self.record, node))
+            given = map(self.marks.get, places.inputs_of(pieces) if run is self.record else ())
+            writers = [*writers, *(mark for mark in given if isinstance(mark, Mark))]
         mark = Mark(codes, Site(self.record, node), op, leaves, spec, part, writers, masks=masks)
         mark.mask_like = name_of(op) == "log" and marks.is_mask_like(value)
         return mark

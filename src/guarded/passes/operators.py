@@ -153,7 +153,7 @@ def public_name(name: str) -> str:
     return name
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def rule_for(target: Any) -> Rule:
     """The row of an operator. A user's operator that shares a name with one of torch's has none."""
     namespace = getattr(target, "namespace", None)
