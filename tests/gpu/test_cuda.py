@@ -288,6 +288,25 @@ def test_a_checkpoint_recomputed_on_autograds_thread_is_guarded():
     assert (fault.phase, fault.op, fault.step) == ("backward", "sqrt", 1)
 
 
+def test_replaying_a_checkpointed_dropout_leaves_its_generators_in_step():
+    def loss(x):
+        def block(x):
+            return nn.functional.dropout(x.sqrt(), 0.5).square()
+
+        return torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False).sum()
+
+    compiled = torch.compile(loss, backend="guarded")
+    for value, phase in ((-1.0, "forward"), (0.0, "backward")):
+        x = torch.full((256,), value, device=DEVICE, requires_grad=True)
+        fault = fault_of(lambda: compiled(x).backward())  # noqa: B023
+        assert (fault.phase, fault.op, fault.exact) == (phase, "sqrt", True), fault
+    x = torch.rand(256, device=DEVICE).add(1).requires_grad_()
+    result = compiled(x)
+    result.backward()
+    # The loss is linear in x, so this holds only if both halves drew the same mask.
+    torch.testing.assert_close((x * x.grad).sum(), result)
+
+
 def test_a_graph_loaded_from_the_cache_is_guarded_and_captured():
     for _ in range(2):
         torch.compiler.reset()

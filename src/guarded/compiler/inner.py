@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _make_graph_module
 
 from guarded.compiler import interfaces
+from guarded.compiler.partitioning import keeping_descriptions
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -81,7 +82,7 @@ def compile_with_inductor(
             cache.store(compiled, key if caches else None, record)
         return wrap(record, compiled, kwargs)
 
-    with cache.keyed(gm, key, wrap), _autograd_cache(caches):
+    with cache.keyed(gm, key, wrap), _autograd_cache(caches), keeping_descriptions():
         compiled: Any = compile_fx(
             gm, example_inputs, inner_compile=inner_compile, config_patches=settings
         )
@@ -101,7 +102,11 @@ def compile_with_aot_eager(
         probed, added, record = hook.probe(part, backward)
         return hook.wrap(record, run_as_is(probed, added), False)
 
-    with _autograd_cache(False), functorch_config.patch(force_autograd_cache=False):
+    with (
+        _autograd_cache(False),
+        functorch_config.patch(force_autograd_cache=False),
+        keeping_descriptions(),
+    ):
         compiled = aot_eager(
             gm,
             list(example_inputs),

@@ -31,6 +31,7 @@ RUNTIME = {
         "PlainAOTInput idx",
         "PlainAOTOutput idx",
     ],
+    "torch._functorch.partitioners": ["functionalize_rng_ops joint_module fw_module bw_module"],
     "torch._functorch.config": [
         "bundled_autograd_cache",
         "enable_autograd_cache",

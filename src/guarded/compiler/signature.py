@@ -75,7 +75,7 @@ def read_signature(
         return Signature(
             tangents={node: _result_index(node.meta.get("desc")) for node in tangents},
             gradients=outputs_of(descriptors.GradAOTOutput),
-            saved=[node for node in inputs if node not in tangents],
+            saved=[node for node in inputs if node not in tangents and not is_generator(node)],
         )
     indices = {node: _index(node.meta.get("desc"), held) for node in inputs}
     arguments = {node: index for node, index in indices.items() if index is not None}
@@ -90,6 +90,11 @@ def read_signature(
         updates=[*outputs_of(descriptors.InputMutationAOTOutput), *copied],
         saved=[node for desc, node in outputs if type(desc).__name__.startswith("SavedFor")],
     )
+
+
+def is_generator(node: Node) -> bool:
+    """On CUDA, each half draws a checkpointed dropout from a generator that it is handed."""
+    return isinstance(node.meta.get("val"), torch.Generator)
 
 
 def has_backward(gm: GraphModule) -> bool:

@@ -32,8 +32,11 @@ class _Relaid:
     copy: Tensor
     strides: tuple[int, ...]  # of the input, on which the graph's views rely
 
-    def restore(self) -> Tensor:
-        return self.copy.new_empty_strided(self.copy.shape, self.strides).copy_(self.copy)
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, _Relaid):
+        return value.copy.new_empty_strided(value.copy.shape, value.strides).copy_(value.copy)
+    return value.clone_state() if isinstance(value, torch.Generator) else value
 
 
 class Kept:
@@ -50,9 +53,9 @@ class Kept:
 
     @property
     def inputs(self) -> list[Any]:
-        if _Relaid in map(type, self.held):
-            self.held = [v.restore() if type(v) is _Relaid else v for v in self.held]
-        return self.held
+        if not any(isinstance(value, _Relaid | torch.Generator) for value in self.held):
+            return self.held
+        return list(map(_restored, self.held))
 
     @inputs.setter
     def inputs(self, values: list[Any]) -> None:
@@ -82,7 +85,7 @@ class Loose:
     """What is kept of a run, with weak references to the memory of its activations."""
 
     def __init__(self, kept: Kept, program: Program) -> None:
-        self.inputs, self.size = list(kept.inputs), kept.size
+        self.inputs, self.size = list(kept.held), kept.size
         self.random_states = kept.random_states
         self.views = {}
         for index in program.varying:
@@ -132,6 +135,8 @@ def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | Non
             size += value.numel() * value.element_size()
             if value.requires_grad:
                 held[index] = value.detach()  # the autograd graph will hold this record
+        elif type(value) is torch.Generator:
+            held[index] = value.clone_state()  # a replay must not advance the real one
     kept = Kept(held, size, program.random_devices)
     if limit is not None or program.recycles_outputs:
         if not kept.charge(allowance(program, step_bytes)):

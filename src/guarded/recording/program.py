@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from guarded.compiler.signature import Argument, Signature
+from guarded.compiler.signature import Argument, Signature, is_generator
 from guarded.options import Options
 from guarded.passes.plan import Probe, Role
 from guarded.passes.values import dtype_of
@@ -77,7 +77,7 @@ class Program:
     def _varies(self, node: Node) -> bool:
         """Whether an input is one that only a replay would keep alive."""
         if self.backward:
-            return node in self.signature.tangents
+            return node in self.signature.tangents or is_generator(node)
         argument = self.argument_of(node)
         return argument is None or not argument.is_state
 
