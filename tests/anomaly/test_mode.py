@@ -72,7 +72,8 @@ def test_a_compiled_model_is_compiled_and_guarded_afterwards(warm):
         model(GOOD).backward()
     with guarded.detect_anomaly():
         assert fault_of(lambda: model(batch(0)).backward()).exact
-    assert fault_of(lambda: model(batch(0)).backward()).op == "sqrt"
+    with torch.compiler.set_stance("fail_on_recompile" if warm else "default"):
+        assert fault_of(lambda: model(batch(0)).backward()).op == "sqrt"
 
 
 def test_it_sees_into_code_that_the_backend_cannot():
@@ -303,6 +304,15 @@ class TestOptions:
             Model()(batch(-1)).backward()
         with guarded.detect_anomaly(ignore="head"):
             assert fault_of(lambda: Model()(batch(-1)).backward()).module == "root"
+
+    def test_with_a_warning_a_protected_optimizer_skips(self):
+        model = Model()
+        optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 0.1))
+        with guarded.detect_anomaly(on_fault="warn"):
+            with pytest.warns(RuntimeWarning, match="backward pass of `sqrt`"):
+                model(batch(0)).backward()
+            optimizer.step()
+        assert torch.equal(model.gain, torch.ones(4))
 
     def test_overflow_is_left_to_a_real_scaler(self, caplog):
         model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
