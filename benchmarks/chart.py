@@ -23,13 +23,14 @@ def draw(results: Results, path: Path) -> None:
                 panels.setdefault(row["mode"], {}).setdefault(name, []).append(row["ratio"][0])
     if not panels:
         raise ValueError("the chart shows the section `steps`, and these results have none")
+    panels = dict(sorted(panels.items(), key=lambda panel: panel[0] or ""))
     heights = [len(ratios) + 1.5 for ratios in panels.values()]
     figure = Figure(figsize=(8, 0.7 + 0.34 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
     for axes, (mode, ratios) in zip(grid[:, 0], panels.items(), strict=True):
         _panel(axes, ratios)
         base = f'mode="{mode}"' if mode else "torch.compile"
-        axes.set_title(f"Time added to a step of plain {base}", loc="left", fontweight="bold")
+        axes.set_title(f"Time added to plain {base}", loc="left", fontsize=11, fontweight="bold")
     workloads = ", ".join(dict.fromkeys(row["workload"] for row in rows))
     caption = f"Bars: geometric mean. Dots: {workloads}.\n{describe(results)}"
     figure.supxlabel(caption, fontsize=8, color="#555555")

@@ -2,8 +2,6 @@
 
 import time
 
-import torch
-
 from benchmarks import timing, workloads
 from benchmarks.job import Job, Line
 from benchmarks.variants import VARIANTS as ALL
@@ -14,12 +12,11 @@ VARIANTS = ("plain", "standard")
 
 def run(job: Job, line: Line) -> None:
     (name,) = job.variants
-    # Imports and the probing of the C++ compiler would add the same seconds to both sides.
-    compiled_step(workloads.mlp(1, 3, 2).on(job.device), job)()
+    if job.cache == "cold":  # probing the C++ compiler would add the same seconds to both sides
+        compiled_step(workloads.mlp(1, 3, 2).on(job.device), job)()
     workload = workloads.load(job)
     line.await_turn()
     with line.attempt(name):
-        torch.manual_seed(0)
         began = time.perf_counter()
         step = ALL[name].build(workload, job)
         timing.seconds_per_step(timing.Contender(name, step), 1, job.device)

@@ -47,7 +47,7 @@ def run(job: Job, line: Line) -> None:
             if job.mode is None:  # a CUDA graph allocates from a pool that all variants share
                 peaks[name] = counting.peak_bytes(step, workload, job.device)
                 line.report(name, peak_mb=peaks[name] / 1e6, peak=peaks[name] / peaks["plain"])
-            if job.device == "cpu" and name == "standard":
+            if job.device == "cpu" and name == "standard" and name in peaks:
                 late = counting.peak_bytes(step, workload, job.device, late=True)
                 line.report(name, peak_late=late / peaks["plain"])
             own = generated.get(VARIANTS[name].code, 0)
