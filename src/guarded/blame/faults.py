@@ -95,7 +95,7 @@ def _weights_are_overwritten(batch: Batch) -> bool:
 
 
 def _bad_gradients(batch: Batch) -> list[tuple[Run, int, torch.Tensor]]:
-    found = {}
+    found: dict[int, tuple[Run, int, torch.Tensor]] = {}
     for run in batch.runs:
         order = {name: position for position, name in enumerate(run.program.nodes)}
         for probe, _ in sorted(run.sinks(), key=lambda sink: order[sink[0].node]):

@@ -71,7 +71,7 @@ def _is_bad_now(site: Site, code: int, trust_weights: bool) -> bool:
         # The run has written it since. But an update from finite values makes no NaN.
         alone = all(run.program.probes[i].role is Role.UPDATE for i in run.fired())
         return alone and code == NAN and any(p.role is not Role.UPDATE for p in run.program.probes)
-    return not entering(value, codes, site).only_negative or codes.max() == NAN == code
+    return not entering(value, codes, site).only_negative or int(codes.max()) == NAN == code
 
 
 class _Facts:

@@ -216,7 +216,7 @@ def _may_have_too_few(node: Node, name: str) -> bool:
         math.prod(n if isinstance(n, int) else n.node.hint or 0 for n in value.shape)
         for value in (before, after)
     )
-    correction = 0 if name == "mean" else node.kwargs.get("correction")
+    correction: Any = 0 if name == "mean" else node.kwargs.get("correction")
     return bool(results and terms <= results * (1 if correction is None else correction))
 
 
