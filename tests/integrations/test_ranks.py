@@ -1,14 +1,11 @@
-"""The trainers under DDP, in two processes that run this file."""
+"""The trainers under DDP."""
 
-import datetime
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import Ranks
 
 import guarded
 
@@ -22,22 +19,11 @@ from guarded.integrations.transformers import GuardedTrainer  # noqa: E402
 BACKEND = guarded.backend(inner="aot_eager")
 
 
-def test_a_fault_on_one_rank_is_skipped_by_both(tmp_path):
-    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
-    ranks = []
-    try:
-        for rank, log in enumerate(logs):
-            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"}
-            loopback = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
-            environment = {**os.environ, **place, **loopback}
-            with log.open("w") as out:
-                command = [sys.executable, __file__, str(tmp_path)]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=out, stderr=out))
-        codes = [process.wait(timeout=400) for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    assert codes == [0, 0], "\n".join(log.read_text() for log in logs)
+@pytest.fixture(scope="module")
+def two_ranks():
+    ranks = Ranks(2)
+    yield ranks
+    ranks.close()
 
 
 class Regression(pl.LightningModule):
@@ -99,21 +85,18 @@ def with_lightning(model, data, folder):
     return callback.protected_optimizers[0]
 
 
-def main(rank, folder):
-    store = dist.FileStore(str(folder / "store"), 2)
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
-    for train in (with_transformers, with_lightning):
-        reference, model = Regression(), Regression()
-        train(reference, samples(False), folder)
-        optimizer = train(model, samples(True), folder)
-        torch.testing.assert_close(model.state_dict(), reference.state_dict())
-        assert not torch.equal(model.net.weight, Regression().net.weight)
-        fault = optimizer.last_fault
-        assert (optimizer.stats.skipped, fault.step, fault.rank) == (1, 1, 1), fault
-        assert fault.op == ("log" if rank == 1 else None), fault
-    dist.destroy_process_group()
+def skip_together(rank, name, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    train = {"transformers": with_transformers, "lightning": with_lightning}[name]
+    reference, model = Regression(), Regression()
+    train(reference, samples(False), folder)
+    optimizer = train(model, samples(True), folder)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    assert not torch.equal(model.net.weight, Regression().net.weight)
+    fault = optimizer.last_fault
+    return optimizer.stats.skipped, fault.step, fault.rank, fault.op
 
 
-if __name__ == "__main__":
-    main(int(os.environ["RANK"]), Path(sys.argv[1]))
+@pytest.mark.parametrize("name", ["transformers", "lightning"])
+def test_a_fault_on_one_rank_is_skipped_by_both(two_ranks, tmp_path, name):
+    assert two_ranks.run(skip_together, name, tmp_path) == [(1, 1, 1, None), (1, 1, 1, "log")]

@@ -81,10 +81,10 @@ def assert_same_weights(first, second):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"max_grad_norm": 0.1, "gradient_accumulation_steps": 3},
+        {"max_grad_norm": 0.1, "gradient_accumulation_steps": 3, "activation_checkpointing": True},
         {"max_grad_norm": 0, "label_smoothing_factor": 0.1, "optim": "adamw_torch"},
     ],
-    ids=["clipped and accumulated", "unclipped with a loss outside the model"],
+    ids=["clipped, accumulated and checkpointed", "unclipped with a loss outside the model"],
 )
 def test_a_healthy_run_is_that_of_trainer(make, arguments):
     trainers = [
@@ -128,6 +128,31 @@ def test_a_bad_step_is_skipped_logged_and_blamed(make, caplog, delay, max_grad_n
     assert source_of(fault) == "features = torch.log(x)"
     (message,) = (record.getMessage() for record in caplog.records if record.name == "guarded")
     assert "torch.log(x)" in message
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"bf16": True}, pytest.param({"fp16": True, "use_cpu": False}, marks=pytest.mark.gpu)],
+)
+def test_mixed_precision(make, arguments):
+    trainer = make(Regression(), samples(bad={5}), arguments=arguments)
+    trainer.train()
+    assert trainer.protected_optimizer.last_fault.op == "log"
+    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
+
+
+def test_an_overflow_is_left_to_the_scaler(make):
+    trainer = make(Regression(), samples(3))
+    scaler = trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    overflows = iter([math.inf, 1, 1])
+    trainer.model.head.bias.register_hook(lambda gradient: gradient * next(overflows))
+    trainer.train()
+    reference = make(Regression(), samples(3)[1:], transformers.Trainer)
+    reference.train()
+    assert_same_weights(trainer, reference)
+    assert logged(trainer, "grad_norm")[1:] == pytest.approx(logged(reference, "grad_norm"))
+    assert (scaler.get_scale(), logged(trainer, "skipped_steps")) == (32, [1, 1, 1])
+    assert trainer.protected_optimizer.last_fault is None
 
 
 def test_train_loss_is_the_mean_of_the_finite_losses(make):

@@ -1,15 +1,10 @@
-"""Real TorchRec tables, unsharded here and sharded in two processes that run this file."""
+"""Real TorchRec tables, unsharded and sharded over two ranks."""
 
-import datetime
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
+from ranks import Ranks
 from support import compiled, fault_of
 from torch import nn
 
@@ -162,21 +157,26 @@ def test_a_dlrm_survives_a_bad_batch(compiles, delay):
     assert same(contents(model), contents(reference))
 
 
-def test_sharded_over_two_ranks(tmp_path):
-    tests = str(Path(__file__).parents[1])
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": tests}
-    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
-    ranks = []
-    try:
-        for rank, log in enumerate(logs):
-            command = [sys.executable, __file__, str(rank), str(tmp_path / "store")]
-            with log.open("w") as out:
-                ranks.append(subprocess.Popen(command, env=environment, stdout=out, stderr=out))
-        codes = [process.wait(timeout=400) for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    assert codes == [0, 0], "\n".join(log.read_text() for log in logs)
+@pytest.fixture(scope="module")
+def two_ranks():
+    ranks = Ranks(2)
+    yield ranks
+    ranks.close()
+
+
+@pytest.mark.parametrize("watch_first", [False, True])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_bad_gradient_on_one_rank_reaches_no_shard(two_ranks, pooled, watch_first):
+    two_ranks.run(one_rank_sends_a_bad_gradient, pooled, watch_first)
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_sharded_dlrm_survives_a_bad_batch(two_ranks, delay):
+    two_ranks.run(a_dlrm_skips_what_one_rank_saw, delay)
+
+
+def test_under_a_train_pipeline(two_ranks):
+    two_ranks.run(a_pipeline_is_guarded_too)
 
 
 def sharded(model, path, sharder):
@@ -197,8 +197,10 @@ def sharded(model, path, sharder):
     )
 
 
-def one_rank_sends_a_bad_gradient(rank, make, sharder, watch_first):
-    tables = make(device=torch.device("meta"))
+def one_rank_sends_a_bad_gradient(rank, pooled, watch_first):
+    meta = torch.device("meta")
+    tables = bags((8, 8, 8), device=meta) if pooled else sequences(device=meta)
+    sharder = EmbeddingBagCollectionSharder if pooled else EmbeddingCollectionSharder
     model = sharded(guarded.watch(tables) if watch_first else tables, "", sharder)
     if not watch_first:
         guarded.watch(model.module)
@@ -224,7 +226,7 @@ def a_dlrm_skips_what_one_rank_saw(rank, delay):
             skipped, fault = train(model, [(10 * seed + rank, bad) for seed, bad in batches])
         results.append(contents(model))
     assert (skipped, fault.rank) == (1, 1), fault
-    assert (path in dict(fault.details).get("stopped", "")) == (rank == 1), fault
+    assert (f"of {path}" in dict(fault.details).get("stopped", "")) == (rank == 1), fault
     assert same(*results)
 
 
@@ -245,23 +247,3 @@ def a_pipeline_is_guarded_too(rank):
         pipeline.progress(batches)
         unchanged.append(same(before, contents(model)))
     assert (unchanged, optimizer.last_fault.rank) == ([False, True, False], 0)
-
-
-if __name__ == "__main__":
-    RANK = int(sys.argv[1])
-    dist.init_process_group(
-        "gloo",
-        store=dist.FileStore(sys.argv[2], 2),
-        rank=RANK,
-        world_size=2,
-        timeout=datetime.timedelta(seconds=120),
-    )
-    for FIRST in (False, True):
-        one_rank_sends_a_bad_gradient(
-            RANK, lambda **options: bags((8, 8, 8), **options), EmbeddingBagCollectionSharder, FIRST
-        )
-        one_rank_sends_a_bad_gradient(RANK, sequences, EmbeddingCollectionSharder, FIRST)
-    for DELAY in (0, 2):
-        a_dlrm_skips_what_one_rank_saw(RANK, DELAY)
-    a_pipeline_is_guarded_too(RANK)
-    dist.destroy_process_group()

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from ranks import Ranks
 from support import compiled, fault_of, source_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -32,8 +33,9 @@ class Tables(nn.Module):
 
 
 def update(weight):
-    with torch.no_grad():
-        weight -= 0.1 * weight.grad
+    if weight.grad is not None:  # as for an output that the loss does not use
+        with torch.no_grad():
+            weight -= 0.1 * weight.grad
     weight.grad = None
 
 
@@ -322,6 +324,21 @@ def test_a_protected_optimizer_skips_though_its_own_gradients_are_finite(wrap, d
     assert (optimizer.stats.skipped, optimizer.last_fault.step) == (1, 1)
     assert rows(optimizer.last_fault, "stopped") == ["the gradient of `item` (NaN) of tables"]
     assert same(*results)
+
+
+def stop_together(rank):
+    tables = guarded.watch(Tables(), process_group=torch.distributed.group.WORLD)
+    before = weights(tables)
+    fault = fault_of((tables(IDS)["item"] * (math.nan if rank == 1 else 1)).sum().backward)
+    return fault.rank, fault.tensor, same(before, weights(tables))
+
+
+def test_all_ranks_stop_and_name_the_one_at_fault():
+    ranks = Ranks(2)
+    try:
+        assert ranks.run(stop_together) == [(1, None, True), (1, "item", True)]
+    finally:
+        ranks.close()
 
 
 @pytest.mark.gpu
