@@ -116,6 +116,13 @@ def test_a_checkpointed_block_is_blamed_at_the_end_of_the_outer_backward(
     guarded.check()
 
 
+def test_reentrant_checkpoints_under_a_plain_function_are_one_step():
+    block, x = compiled(Block()), torch.ones(3, requires_grad=True)
+    for scale in (GOOD, GOOD, ZERO):
+        x = checkpoint(block, x, scale, use_reentrant=True)
+    assert fault_of(lambda: x.sum().backward()).step == 0
+
+
 def test_the_second_backward_of_a_retained_graph_is_blamed_exactly(delivery):
     weight = torch.ones(3, requires_grad=True)
     function = compiled(lambda x: (x * weight).exp())

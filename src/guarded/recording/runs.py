@@ -1,6 +1,7 @@
 """The record of one run of a graph, and the groups in which runs are judged."""
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections import deque
@@ -24,28 +25,22 @@ _MOST_RUNS_LINKED = 4096
 class Step:
     """An outermost forward and its backward. With a protected optimizer, a micro-batch."""
 
-    __slots__ = (
-        "bytes",
-        "finished",
-        "has_loose",
-        "number",
-        "reported",
-        "runs",
-        "suspicious",
-        "thread",
-        "witnesses",
-    )
+    # Defaults stand here, so that making a step costs little.
+    bytes = 0
+    finished = False  # the next outermost forward starts another step
+    suspicious = False  # an unusual probe has fired, so keep all that replay needs
+    reported = False
+    has_loose = False
+    anchor: "weakref.ref[Any] | None" = None  # its first autograd node
 
     def __init__(self, number: int, thread: int) -> None:
         self.number, self.thread = number, thread
         self.runs: deque[weakref.ref[Run]] = deque(maxlen=_MOST_RUNS_LINKED)
-        # Each adds what a watched module saw to a fault of this step.
-        self.witnesses: deque[Callable[[Fault], Fault]] = deque(maxlen=_MOST_RUNS_LINKED)
-        self.bytes = 0
-        self.finished = False  # the next outermost forward starts another step
-        self.suspicious = False  # an unusual probe has fired, so keep all that replay needs
-        self.reported = False
-        self.has_loose = False
+
+    @functools.cached_property
+    def witnesses(self) -> deque[Callable[[Fault], Fault]]:
+        """Each adds what a watched module saw to a fault of this step."""
+        return deque(maxlen=_MOST_RUNS_LINKED)
 
     def take_hold(self) -> None:
         """The backward has begun: keep the inputs that were held weakly and are still there."""

@@ -24,17 +24,17 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_open: dict[int, list[Run]] = {}  # by the engine's number for a backward
+unfinished: dict[int, list[Run]] = {}  # by the engine's number for a backward
 
 
 def join() -> list[Run]:
     """The runs of the backward that is under way. It is closed when the engine finishes it."""
     number = engine.backward_id()
-    runs = _open.get(number)
+    runs = unfinished.get(number)
     if runs is None:
-        runs = _open[number] = []
+        runs = unfinished[number] = []
         engine.queue_callback(partial(_graph_is_done, number))
-    if _thread.outer not in _open:
+    if _thread.outer not in unfinished:
         _thread.outer = number
     return runs
 
@@ -91,20 +91,20 @@ def warn_of_compiled_autograd() -> None:
 
 def close_abandoned() -> None:
     """Close what a backward of this thread left open when it ended in an error."""
-    for number, runs in list(_open.items()) if _open else ():
-        if runs and runs[0].step.thread == threading.get_ident() and _open.pop(number, None):
+    for number, runs in list(unfinished.items()):
+        if runs and runs[0].step.thread == threading.get_ident() and unfinished.pop(number, None):
             pending.submit(Batch(runs, backward=True))
 
 
 def forget() -> None:
-    _open.clear()
+    unfinished.clear()
 
 
 @frames.never_traced  # a compiled training step calls backward with Dynamo switched on
 def _graph_is_done(number: int) -> None:
-    runs = _open.get(number)
-    if runs and pending.is_idle() and are_clean(runs) and not _is_nested():
-        del _open[number]
+    runs = unfinished.get(number)
+    if runs and pending.is_idle() and are_clean(runs) and engine.current_node() is None:
+        del unfinished[number]
         fused_norms.remember(runs)
         for run in runs:
             run.program.overflows = (0, 0)
@@ -115,17 +115,13 @@ def _graph_is_done(number: int) -> None:
         engine.queue_callback(partial(_end, number))
 
 
-def _is_nested() -> bool:
-    return engine.current_node() is not None
-
-
 @frames.never_traced
 def _end(number: int) -> None:
-    runs = _open.pop(number, [])
-    nested = _is_nested()
-    if nested and _thread.outer in _open:
+    runs = unfinished.pop(number, [])
+    nested = engine.current_node() is not None
+    if nested and _thread.outer in unfinished:
         assert _thread.outer is not None
-        _open[_thread.outer] += runs
+        unfinished[_thread.outer] += runs
         return
     if not runs:
         return

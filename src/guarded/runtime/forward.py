@@ -81,10 +81,11 @@ def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> C
         _thread.arguments = arguments + held
         try:
             results = compiled(*arguments)
+            ran = _thread.arguments is None  # not when DDP's splitter asks for fake results
         finally:
             _thread.arguments = None
         call = _thread.call
-        if call is not None and call.runs and isinstance(results, (list, tuple)):
+        if ran and call is not None and call.runs and isinstance(results, (list, tuple)):
             call.runs[-1].outputs = [ref(r) if isinstance(r, Tensor) else None for r in results]
         return results
 
@@ -110,6 +111,7 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
             compiled_autograd.on_capture(context, backward.taken_by_compiled_autograd)
         setattr(context, RECORD, run)
         run.context = ref(context)
+        step.anchor = step.anchor or run.context
 
     outputs = take_verdict(run, compiled(inputs))
 
@@ -150,13 +152,15 @@ def _join_call(frame: FrameType | None, outermost: FrameType | None) -> _Call:
         call.step = _latest if asking is None else asking.step
         call.step.take_hold()  # a checkpoint lets go of its inputs once it has recomputed
     elif first:
-        backward.close_abandoned()
-        pending.age()
-        pending.safe_point(threading.get_ident())
+        if backward.unfinished or not pending.is_idle():
+            backward.close_abandoned()
+            pending.age()
+            pending.safe_point(threading.get_ident())
         step = _thread.step
         # A forward that was dropped without a backward has ended its step too.
-        over = step is None or step.finished or (step.runs and step.runs[0]() is None)
-        call.step = begin_step() if step is None or over else step
+        if step is None or step.finished or (step.anchor and step.anchor() is None):
+            step = begin_step()
+        call.step = step
     else:
         call.step = current_step()
     call.frame, call.runs, call.handling = frame, [], sys.exc_info()[1]
@@ -191,10 +195,13 @@ def _end_call() -> None:
         return
     result = frames.result_of(frame)
     results = _surviving(call.runs) if result is frames.UNKNOWN else tensors_of_result(result)
-    if with_gradients := [value for value in results if value.requires_grad]:
-        for value in with_gradients:
+    trains = False
+    for value in results:
+        if value.requires_grad:
+            trains = True
             if value.numel() == 1 and not value.is_meta:
                 _declare_loss(call, value)
+    if trains:
         _submit(call, trains=True)
         return
     _declare_finals(call, results)
@@ -261,7 +268,7 @@ def _submit(call: _Call, trains: bool) -> None:
         companions = [run for run in runs if not run.program.trains]
         for run in runs:
             run.companions = companions if run.program.trains else ()
-    if are_clean(runs) and not (trains and pending.owners()):
+    if are_clean(runs) and (not trains or pending.is_idle()):
         return
     if any(run.losses or run.finals or run.program.updates_state for run in runs):
         pending.submit(Batch(runs, trains=trains))
@@ -271,7 +278,10 @@ def _surviving(runs: list[Run]) -> list[Tensor]:
     """Where torch does not show a call's result: the outputs that the user's code still holds."""
     references = [r for run in runs[:-1] for r in run.outputs if r and _is_held(r, runs)]
     references += filter(None, runs[-1].outputs)
-    return [value for reference in references if (value := reference()) is not None]
+    values = [value for reference in references if (value := reference()) is not None]
+    # `self.total += x` hands the buffer back, to be stored again.
+    state = {id(value) for run in runs if run.program.signature.updates for value in run.state}
+    return [value for value in values if id(value) not in state]
 
 
 def _is_held(reference: "ref[Tensor]", runs: list[Run]) -> bool:
