@@ -9,11 +9,20 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import guarded
+from guarded.passes import reductions
 from guarded.passes.graphs import output_nodes
 from guarded.passes.reductions import Request, build_readings
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
-SHAPES = [(), (1,), (7,), (5000,), (3, 1), (3, 200), (2, 3, 5)]
+SHAPES = [(), (1,), (7,), (5000,), (3, 1), (3, 200), (2, 3, 5), (8192,), (256, 33), (70_001,)]
+
+
+@pytest.fixture(autouse=True, params=["as on a CPU", "as on a GPU"])
+def grouping(request, monkeypatch):
+    if "GPU" in request.param:
+        monkeypatch.setattr(reductions, "_PADDED_ON", ("cpu",))
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 def reader(function, *examples, mode="fake", **request):
@@ -39,7 +48,7 @@ def copies(*tensors):
 @pytest.mark.parametrize("norm", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_reading_speaks_for_its_own_tensor(dtype, norm):
-    large = torch.finfo(dtype).max / 128
+    large = torch.finfo(dtype).max / 512
     tensors = [torch.full(shape, large, dtype=dtype) for shape in SHAPES * 2]
     read = reader(copies, *tensors, norm=norm)
     assert set(kinds(read(*tensors))) == {"ok"}
@@ -73,6 +82,22 @@ def test_a_tensor_whose_size_depends_on_data_may_be_empty():
     read = reader(lambda x: [x[x < 0].sqrt()], torch.ones(4), mode="symbolic")
     assert kinds(read(torch.ones(4))) == ["ok"]
     assert kinds(read(-torch.ones(4))) == ["nan"]
+
+
+def test_channels_last_is_read_in_the_order_of_memory():
+    x = torch.randn(2, 130, 3, 3).to(memory_format=torch.channels_last)
+    gm = make_fx(torch.neg, tracing_mode="fake")(x)
+    build_readings(gm.graph, [Request(output_nodes(gm.graph)[0])])
+    assert gm.graph.find_nodes(op="call_function", target=torch.ops.aten.amax.default)[0].args[
+        1
+    ] == [1]
+    assert reader(copies, x, norm=True)(x) == pytest.approx([x.norm().item()])
+
+
+def test_the_reading_of_one_number_is_that_number():
+    tensors = torch.tensor(-2.5), torch.tensor([-3.0, 1.0])
+    assert reader(copies, *tensors)(*tensors) == [2.5, 3.0]
+    assert reader(copies, *tensors)(-tensors[0], tensors[1]) == [-2.5, 3.0]
 
 
 @pytest.mark.parametrize("rows", [3, 256])

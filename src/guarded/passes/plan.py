@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+import math
 import operator
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -21,6 +23,9 @@ from guarded.passes.operators import (
 from guarded.passes.values import behind_views, dtype_of, is_probeable, static_numel
 
 _LONGEST_WAY_TO_A_WITNESS = 8
+_CHEAP = 16384  # a probe of up to this many elements costs nothing worth saving
+_FRAME = re.compile(r'File ".*", line \d+')
+_NEVER_MAKE_INF = ("acos", "acosh", "asin", "sqrt")  # from finite values
 
 # A partial update is judged by the values written, which stand at this argument. The rest of such
 # a buffer may be uninitialised, and may be far larger than the update.
@@ -65,7 +70,7 @@ def plan_probes(graph: Graph, ends: Ends, level: Level) -> list[Probe]:
     covered = {behind_views(node) for node, _, _ in at_ends if is_probeable(node)}
     if level == "ends":
         return probes
-    inside = _every_result(graph) if level == "ops" else _likely_births(graph, ends)
+    inside = _every_result(graph, ends) if level == "ops" else _likely_births(graph, ends)
     at_borders = [(node, Role.EVIDENCE) for node in (*ends.data, *_around_collectives(graph))]
     for node, role in (*at_borders, *inside):
         if is_probeable(node) and node not in covered:
@@ -106,21 +111,65 @@ def _around_collectives(graph: Graph) -> Iterator[Node]:
             yield node
 
 
-def _every_result(graph: Graph) -> Iterator[tuple[Node, Role]]:
+def _every_result(graph: Graph, ends: Ends) -> Iterator[tuple[Node, Role]]:
     """The result of each operator that the user wrote, if it can give birth to anything."""
+    implied = _implied_by_gradients(ends)
     for node in _computed(graph):
         risk = risk_of(node)
-        if risk is not Risk.NONE and rule_of(node).form is not Form.UNINITIALISED:
-            for part in _parts(node):
-                if risk is Risk.DOMAIN or not any(_same_operator(node, u) for u in part.users):
-                    yield part, Role.EVIDENCE
+        if risk is Risk.NONE or rule_of(node).form is Form.UNINITIALISED:
+            continue
+        for part in _parts(node):
+            if _is_costly(part) and (
+                part in implied or _shows_later_on_its_line(part, Risk.OVERFLOW)
+            ):
+                continue
+            if risk is Risk.DOMAIN or not any(_same_operator(node, u) for u in part.users):
+                yield part, Role.EVIDENCE
+
+
+def _is_costly(node: Node) -> bool:
+    """A probe is one more user of a tensor, which can force it out of a fused loop into memory."""
+    return "val" in node.meta and (static_numel(node) or math.inf) > _CHEAP
+
+
+def _shows_later_on_its_line(node: Node, least: Risk) -> bool:
+    """Whether what is born here must show in a later operator of the same line that is as risky
+    as `least`. The probe of that one then points to this line just as well."""
+    needed = Passes.NAN if name_of(node.target) in _NEVER_MAKE_INF else Passes.BOTH
+    frontier = [node]
+    for _ in range(_LONGEST_WAY_TO_A_WITNESS):
+        frontier = [
+            user
+            for user in _passed_to(frontier, needed)
+            if node.stack_trace and _line_of(user) == _line_of(node) and is_probeable(user)
+        ]
+        if any(risk_of(user) >= least for user in frontier):
+            return True
+    return False
+
+
+def _line_of(node: Node) -> tuple[object, ...]:
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or ()
+    return *_FRAME.findall(node.stack_trace or ""), *modules  # without the column markers
+
+
+def _passed_to(nodes: Sequence[Node], needed: Passes) -> list[Node]:
+    users = (
+        user
+        for node in nodes
+        for user in node.users
+        if any(operand is node and passes >= needed for operand, passes in operands(user))
+    )
+    return list(dict.fromkeys(users))
 
 
 def _same_operator(node: Node, user: Node) -> bool:
     """Whether `user` is a later piece of the same decomposition that can stand in for `node`."""
     return (
         node.meta.get("original_aten") is not None
-        and all(node.meta.get(key) == user.meta.get(key) for key in ("original_aten", "seq_nr"))
+        and str(node.meta["original_aten"])
+        == str(user.meta.get("original_aten"))  # they are copies
+        and node.meta.get("seq_nr") == user.meta.get("seq_nr")
         and node.stack_trace == user.stack_trace
         and name_of(node.meta["original_aten"]) != name_of(node.target)
         and risk_of(user) is not Risk.NONE
@@ -136,7 +185,9 @@ def _likely_births(graph: Graph, ends: Ends) -> Iterator[tuple[Node, Role]]:
                 witness = _witness(node)
                 yield (witness, Role.EVIDENCE) if witness else (node, Role.COLUMN)
         elif risk_of(node) is Risk.DOMAIN:
-            yield from ((_witness(part) or part, Role.EVIDENCE) for part in _parts(node))
+            for part in _parts(node):
+                if not (_is_costly(part) and _shows_later_on_its_line(part, Risk.DOMAIN)):
+                    yield _witness(part) or part, Role.EVIDENCE
 
 
 def left_operand(node: Node) -> Node | None:
@@ -168,17 +219,11 @@ def _witness(node: Node) -> Node | None:
     """
     frontier = [node]
     for _ in range(_LONGEST_WAY_TO_A_WITNESS):
-        reached = [
-            user
-            for current in frontier
-            for user in current.users
-            if (current, Passes.BOTH) in operands(user) and risk_of(user) is not Risk.DOMAIN
-        ]
+        reached = [u for u in _passed_to(frontier, Passes.BOTH) if risk_of(u) is not Risk.DOMAIN]
         for user in reached:
             if rule_of(user).form is Form.REDUCTION and _is_sound_witness(user):
                 return _parts(user)[0]
         frontier = [u for u in reached if rule_of(u).form in (Form.VIEW, Form.ELEMENTWISE)]
-        frontier = list(dict.fromkeys(frontier))
     return None
 
 

@@ -1,29 +1,31 @@
 """Build the readings of many tensors from operators that Inductor fuses into its own kernels.
 
 A reduction to one number costs two kernels on a GPU. So each tensor is only reduced along its
-last dimensions, which fuses with the kernel that produces it, and all partial results of one
-shape are finished together.
+innermost dimensions, which fuses with the kernel that produces it, and the partial results are
+finished together, in groups of one shape. On a GPU, where each launch costs more than the
+arithmetic, they are first padded to a few common lengths.
 """
 
-import contextlib
 import dataclasses
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.fx.node import map_arg
 
+from guarded.passes.building import Builder, aten, prims
 from guarded.passes.operators import Form, rule_of
 from guarded.passes.readings import norm, pack, shrink_factor, widest_dtype
 from guarded.passes.values import behind_views, static_numel
 
-aten, prims = torch.ops.aten, torch.ops.prims
-
 _SHORTEST_ROW = 128
+_LONGEST_ROW = 4096  # of those that we cut ourselves; Inductor splits a much longer one in two
 _SMALL = 4096  # up to this many elements need no reduction of their own
+_PADDED_ON = ("cuda", "xpu")
+_PADDED_LENGTHS = (2048, 8192, 65536)  # a partial result is grouped by the first that it fits in
 _FLOAT16_ROUNDS_TO_INF = 65520.0
 
 
@@ -47,54 +49,33 @@ class Request:
 
 def build_readings(graph: Graph, requests: Sequence[Request]) -> tuple[Node, list[int]]:
     """Add a vector of readings before the output. Also returns the request behind each entry."""
-    builder = Builder(graph, requests[0].node.meta["val"].fake_mode)
+    builder = _Readings(graph, requests[0].node.meta["val"].fake_mode)
     devices = [request.node.meta["val"].device for request in requests]
     device = next((d for d in devices if d.type != "cpu"), devices[0])
-    groups: dict[tuple[Any, ...], list[tuple[int, Node]]] = defaultdict(list)
+    groups: dict[tuple[Any, ...], dict[int, Node]] = defaultdict(dict)
     for index, request in enumerate(requests):
         node = request.node if request.column else behind_views(request.node)
         with builder.after(node):
             partial, is_squares = builder.partial(node, request)
         value = partial.meta["val"]
         shape = index if has_free_unbacked_symbols(value) else str(value.shape)
-        groups[is_squares, value.dtype, value.device, shape].append((index, partial))
+        length = _padded_length(partial)
+        groups[is_squares, value.dtype, value.device, length, not length and shape][index] = partial
     with graph.inserting_before(graph.output_node()):
-        pieces = [
-            builder.finish([partial for _, partial in group], key[0], device)
-            for key, group in groups.items()
-        ]
+        builder.pad([(group, key[0]) for key, group in groups.items() if key[3]])
+        pieces = [builder.finish(list(g.values()), key[0], device) for key, g in groups.items()]
         vector = builder.cat(pieces)
-    return vector, [index for group in groups.values() for index, _ in group]
+    return vector, [index for group in groups.values() for index in group]
 
 
-class Builder:
-    """Adds nodes together with their fake values."""
+def _padded_length(node: Node) -> int | None:
+    size = static_numel(node)
+    if size is None or node.meta["val"].device.type not in _PADDED_ON:
+        return None
+    return next((length for length in _PADDED_LENGTHS if size <= length), None)
 
-    def __init__(self, graph: Graph, fake_mode: Any) -> None:
-        self.graph, self.fake_mode = graph, fake_mode
 
-    def call(self, op: Any, *args: Any) -> Node:
-        node = self.graph.call_function(op, args)
-        with self.fake_mode:
-            node.meta["val"] = op(*map_arg(args, lambda arg: arg.meta["val"]))
-        return node
-
-    @contextlib.contextmanager
-    def after(self, node: Node) -> Iterator[None]:
-        """Read a value at once, so that no probe keeps it alive."""
-        following = node.next
-        while following.op == "placeholder":
-            following = following.next
-        with self.graph.inserting_before(following):
-            yield
-
-    def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        same = node.meta["val"].dtype is dtype
-        return node if same else self.call(prims.convert_element_type.default, node, dtype)
-
-    def cat(self, nodes: list[Node]) -> Node:
-        return nodes[0] if len(nodes) == 1 else self.call(aten.cat.default, nodes)
-
+class _Readings(Builder):
     def partial(self, node: Node, request: Request) -> tuple[Node, bool]:
         """Partial sums of squares or partial peaks, and which of the two they are."""
         if node.meta["val"].is_sparse:
@@ -106,12 +87,26 @@ class Builder:
             node = self.call(aten.unsqueeze.default, node, 0)
         # A maximum is an error on a tensor that turns out to be empty. A sum is not.
         if not request.norm and not has_free_unbacked_symbols(value):
-            node = self._magnitude(node)
-            return self._reduce(aten.amax.default, node), False
+            return self._reduce(aten.amax.default, self._magnitude(node), request), False
         node = self.cast(self._magnitude(node) if value.dtype is torch.float16 else node, wide)
         if wide is torch.float64 and value.dtype is not wide:
-            return self._reduce(aten.sum.dim_IntList, self._square(node)), True
+            return self._reduce(aten.sum.dim_IntList, self._square(node), request), True
         return self._norm_without_headroom(node), False
+
+    def pad(self, groups: list[tuple[dict[int, Node], bool]]) -> None:
+        """Give the partial results of each group one length, all in one kernel."""
+        padded = []
+        for group, is_squares in groups:
+            length = max(partial.meta["val"].numel() for partial in group.values())
+            for partial in group.values():
+                flat = self.call(aten.reshape.default, partial, [-1])
+                if missing := length - flat.meta["val"].numel():
+                    filler = 0.0 if is_squares else -math.inf
+                    flat = self.call(aten.constant_pad_nd.default, flat, [0, missing], filler)
+                padded.append(flat)
+        results = iter(self.in_one_kernel(padded) if padded else ())
+        for group, _ in groups:
+            group.update({index: next(results) for index in group})
 
     def finish(self, partials: list[Node], is_squares: bool, device: torch.device) -> Node:
         rows = self.call(aten.reshape.default, self.cat(partials), [len(partials), -1])
@@ -159,19 +154,23 @@ class Builder:
     def _square(self, node: Node) -> Node:
         return self.call(aten.mul.Tensor, node, node)
 
-    def _reduce(self, op: Any, node: Node) -> Node:
+    def _reduce(self, op: Any, node: Node, request: Request) -> Node:
         value, size = node.meta["val"], static_numel(node)
         if has_free_unbacked_symbols(value):
             return self.call(op, node, list(range(value.dim())), True)
-        already_reduced = isinstance(value.shape[-1], int) and value.shape[-1] == 1
-        if size is not None and size <= _SMALL and (value.dim() == 1 or already_reduced):
+        if not request.column and _can_wait(node, request):
             return node
         dims, row = [], 1
-        for dim in reversed(range(value.dim())):
+        for dim in _innermost_first(value):
             dims.append(dim)
             row *= value.shape[dim] if isinstance(value.shape[dim], int) else _SHORTEST_ROW
             if row >= _SHORTEST_ROW:
                 break
+        if size and row > _LONGEST_ROW and (len(dims) > 1 or value.dim() == 1):
+            cut = math.gcd(size, _LONGEST_ROW)
+            if cut >= _SHORTEST_ROW:
+                dense = self.call(aten.permute.default, node, _innermost_first(value)[::-1])
+                return self.call(op, self.call(aten.reshape.default, dense, [-1, cut]), [1], True)
         return self.call(op, node, sorted(dims), True)
 
     def _norm_without_headroom(self, node: Node) -> Node:
@@ -185,6 +184,25 @@ class Builder:
         rescued = self.call(aten.div.Tensor, small, factor)
         found = self.call(aten.where.self, overflowed, rescued, plain)
         return self.call(aten.unsqueeze.default, found, 0)
+
+
+def _can_wait(node: Node, request: Request) -> bool:
+    """Whether a tensor is small enough to be read whole when the readings are finished."""
+    value, size = node.meta["val"], static_numel(node)
+    if size is None:
+        return False
+    is_reduced = value.shape[-1] in (1, size)
+    if _padded_length(node):
+        return is_reduced or (request.norm and size <= _SMALL)
+    return is_reduced and size <= _SMALL
+
+
+def _innermost_first(value: torch.Tensor) -> list[int]:
+    """The dimensions in the order of memory, which is not their own under channels_last."""
+    dims, strides = list(reversed(range(value.dim()))), value.stride()
+    if all(isinstance(stride, int) for stride in strides):
+        dims.sort(key=strides.__getitem__)
+    return dims
 
 
 def _is_conjugated(node: Node) -> bool:

@@ -1,0 +1,44 @@
+"""Add ATen nodes to a graph, together with their fake values."""
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+class Builder:
+    def __init__(self, graph: Graph, fake_mode: Any) -> None:
+        self.graph, self.fake_mode = graph, fake_mode
+
+    def call(self, op: Any, *args: Any) -> Node:
+        node = self.graph.call_function(op, args)
+        with self.fake_mode:
+            node.meta["val"] = op(*map_arg(args, lambda arg: arg.meta["val"]))
+        return node
+
+    @contextlib.contextmanager
+    def after(self, node: Node) -> Iterator[None]:
+        """Read a value at once, so that no probe keeps it alive."""
+        following = node.next
+        while following.op == "placeholder":
+            following = following.next
+        with self.graph.inserting_before(following):
+            yield
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        same = node.meta["val"].dtype is dtype
+        return node if same else self.call(prims.convert_element_type.default, node, dtype)
+
+    def cat(self, nodes: list[Node]) -> Node:
+        return nodes[0] if len(nodes) == 1 else self.call(aten.cat.default, nodes)
+
+    def in_one_kernel(self, nodes: list[Node]) -> list[Node]:
+        """The same values. Inductor computes the results of a foreach operator in one launch."""
+        together = self.call(aten._foreach_mul.Scalar, nodes, 1)
+        return [self.call(operator.getitem, together, index) for index in range(len(nodes))]
