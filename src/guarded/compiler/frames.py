@@ -60,7 +60,9 @@ def module_of(frame: FrameType) -> torch.nn.Module:
 
 def _unwrapped(module: Any) -> torch.nn.Module:
     """The wrapper may be gone by the time that a name is needed."""
-    inside = module._modules["_orig_mod"] if type(module) is eval_frame.OptimizedModule else module
+    inside: Any = (
+        module._modules["_orig_mod"] if type(module) is eval_frame.OptimizedModule else module
+    )
     return inside  # type: ignore[no-any-return]
 
 

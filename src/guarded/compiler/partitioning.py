@@ -21,7 +21,7 @@ def keeping_descriptions() -> Iterator[None]:
         known = fw.graph.output_node().meta.get("desc")
         before = {*fw.graph.nodes, *bw.graph.nodes}
         halves = original(joint, fw, bw, *args)
-        new = halves[0].graph.output_node()
+        new: Any = halves[0].graph.output_node()
         if "desc" not in new.meta and known is not None:
             # The states come among the saved values, so what precedes those keeps its place.
             fixed = [d for d in known if not type(d).__name__.startswith("SavedFor")]
@@ -40,7 +40,7 @@ def keeping_descriptions() -> Iterator[None]:
 
 def _fill_values(added: Iterable[Node]) -> None:
     for node in added:
-        if node.op == "call_function" and "val" not in node.meta:
+        if callable(node.target) and "val" not in node.meta:
             args, kwargs = map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
             with detect_fake_mode(args) or contextlib.nullcontext():
                 node.meta["val"] = node.target(*args, **kwargs)

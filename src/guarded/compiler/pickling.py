@@ -117,7 +117,7 @@ def _parts(gm: GraphModule) -> tuple[list[Any], dict[str, Any]]:
     nodes, attributes = [], {}
     for node in gm.graph.nodes:
         meta = {key: value for key, value in node.meta.items() if key in _META}
-        arguments = map_arg((node.args, node.kwargs), _Use)
+        arguments = map_arg((node.args, node.kwargs), _Use)  # type: ignore[arg-type]
         nodes.append((node.op, node.target, node.name, arguments, meta))
         if node.op in ("get_attr", "call_module"):
             attributes[node.target] = operator.attrgetter(node.target)(gm)

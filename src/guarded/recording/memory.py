@@ -142,6 +142,6 @@ def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | Non
         if not kept.charge(allowance(program, step_bytes)):
             return None
         for index in program.varying if program.recycles_outputs else ():
-            if isinstance(held[index], Tensor):
-                held[index] = held[index].clone()
+            if isinstance(value := held[index], Tensor):
+                held[index] = value.clone()
     return kept

@@ -83,7 +83,7 @@ class Program:
 
 
 def _random_devices(gm: GraphModule) -> list[torch.device]:
-    devices = set()
+    devices: set[torch.device] = set()
     for module in gm.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
             targets = (node.target, *node.args[:1])  # a wrapper takes the operator as an argument

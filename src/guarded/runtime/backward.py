@@ -92,7 +92,7 @@ def warn_of_compiled_autograd() -> None:
 def close_abandoned() -> None:
     """Close what a backward of this thread left open when it ended in an error."""
     for number, runs in list(unfinished.items()):
-        if runs and runs[0].step.thread == threading.get_ident() and unfinished.pop(number, None):
+        if runs and runs[0].step.thread == threading.get_ident() and unfinished.pop(number, []):
             pending.submit(Batch(runs, backward=True))
 
 

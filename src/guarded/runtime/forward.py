@@ -287,8 +287,8 @@ def _surviving(runs: list[Run]) -> list[Tensor]:
 def _is_held(reference: "ref[Tensor]", runs: list[Run]) -> bool:
     """Whether anyone holds a tensor but autograd and the records of these runs."""
     holders = sys.getrefcount(reference()) - 1
-    value = reference()
+    value: Any = reference()
     if value is None:
         return False
     ours = sum(list(map(id, run.kept.held)).count(id(value)) for run in runs if run.kept)
-    return holders > ours + (value._use_count() > 1)  # C++ holders share one reference
+    return holders > ours + int(value._use_count() > 1)  # C++ holders share one reference
