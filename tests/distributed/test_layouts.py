@@ -1,9 +1,13 @@
-"""One model in each layout, against the same model in one process."""
+"""One model in each layout, against the same model in one process.
+
+GUARDED_INNER=inductor runs them on Inductor.
+"""
 
 import collections
 import contextlib
 import functools
 import math
+import os
 
 import pytest
 import torch
@@ -158,7 +162,7 @@ def train(rank, layout, late):
     weights, faults = [], {}
     for steps in ([0, 2, 4], range(5)):
         model, forward, options = build(layout, rank)
-        forward = compiled(forward)
+        forward = compiled(forward, os.environ.get("GUARDED_INNER", "aot_eager"))
         fused = layout in ("fsdp", "hsdp")
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=fused, foreach=False)
         optimizer = guarded.protect(optimizer, 0.1, **options)

@@ -128,3 +128,21 @@ def test_a_collective_is_probed_before_it_and_after_its_wait_never_between(level
     graph.output(graph.call_function(collectives.wait_tensor.default, (pending,)))
     probes = plan_probes(graph, Ends(results=[(0, pending)]), level)
     assert [probe.node for probe in probes] == ["sent", "wait_tensor_default"]
+
+
+@pytest.mark.parametrize(
+    ("size", "lines", "probed"),
+    [(256, "aaa", {"log"}), (256, "abb", {"exp", "log"}), (4, "aaa", {"exp", "log1p", "log"})],
+)
+def test_a_large_value_is_left_to_a_later_probe_on_its_line(size, lines, probed):
+    graph, nodes = trace(lambda x: x.exp().log1p().log(), torch.ones(size, size))
+    for column, (name, line) in enumerate(zip(("exp", "log1p", "log"), lines, strict=True)):
+        nodes[name].stack_trace = f'File "m.py", line {ord(line)}, in f\n{" " * column}^^^'
+    assert {probe.node for probe in plan_probes(graph, Ends(), "standard")} == probed
+
+
+def test_a_large_value_that_its_line_may_hide_keeps_its_probe():
+    graph, nodes = trace(lambda x: x.exp().reciprocal(), torch.ones(256, 256))
+    for node in nodes.values():
+        node.stack_trace = 'File "m.py", line 1, in f'
+    assert len(plan_probes(graph, Ends(), "standard")) == 2

@@ -6,33 +6,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from guarded.optim import layouts, norms, sharing
 from guarded.optim.clipping import clip_factor
 from guarded.optim.evidence import NEVER, Evidence, Sign
 from guarded.optim.ownership import Holdings
 from guarded.optim.reuse import reusable_norms
+from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
 from guarded.recording.runs import Batch
 from guarded.recording.verdict import Verdict
 from guarded.runtime.loss_scaling import PATIENCE
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The arguments of `protect`, validated."""
-
-    max_norm: float | Tensor | None
-    norm_type: float
-    on_fault: str
-    model: nn.Module | None
-    scaler: Any
-    process_group: Any
-    replicated: bool
-    max_skips: int | None
-    reuse_norm: bool
-    run_log: Any
 
 
 class Scaling(NamedTuple):
@@ -169,7 +154,8 @@ class Decider:
         reused: list[Tensor] = []
         known = None
         maybe_unscaled = scaling.assumed and scaling.in_gradients is None
-        if settings.reuse_norm and not maybe_unscaled and not layouts.has_peers():
+        reuses = settings.reuse_norm and settings.norm_type == 2
+        if reuses and not maybe_unscaled and not layouts.has_peers():
             known, reused, fresh = reusable_norms(fresh, batches, device)
         each = norms.norms_of([p.grad for p in fresh], settings.norm_type, device)  # type: ignore[misc]
         if known is not None:

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from guarded.fault import Fault, NonFiniteError
 from guarded.optim import explaining
-from guarded.optim.decisions import Decision, Settings
+from guarded.optim.decisions import Decision
 from guarded.optim.ownership import Holdings
+from guarded.optim.settings import Settings
 from guarded.recording.runs import Batch
 from guarded.runlog.writing import RunLog
 from guarded.runtime import pending
@@ -51,9 +52,9 @@ class Ledger:
         return True
 
     def take(self) -> list[Batch]:
-        """The batches of this step. A forward that still waits for its backward stays open."""
-        batches = [batch for batch in self._open if batch.owners and pending.counts(batch)]
-        self._open = [batch for batch in self._open if batch.owners and not pending.counts(batch)]
+        """The batches of this step. A forward that has had no backward was an evaluation."""
+        self._give_back([batch for batch in self._open if not pending.counts(batch)])
+        batches, self._open = [batch for batch in self._open if batch.owners], []
         _stepped_on.update(batches)
         return batches
 

@@ -1,7 +1,6 @@
 """An optimizer that clips, and skips bad steps, without making the host wait."""
 
 import dataclasses
-import math
 import os
 import threading
 import warnings
@@ -14,15 +13,13 @@ from torch.optim import Optimizer
 
 from guarded.fault import Fault
 from guarded.optim import updates
-from guarded.optim.clipping import order_of
-from guarded.optim.decisions import Decider, Decision, Scaling, Settings
-from guarded.optim.layouts import require_group
+from guarded.optim.decisions import Decider, Decision, Scaling
 from guarded.optim.ledger import Ledger
 from guarded.optim.ownership import Holdings
 from guarded.optim.scalars import as_scalar
+from guarded.optim.settings import Settings
 from guarded.optim.statistics import Statistics
 from guarded.optim.updates import Method
-from guarded.options import require_one_of
 from guarded.recording.runs import Batch
 from guarded.recording.verdict import reads_at_once
 from guarded.runtime import backward, loss_scaling, pending
@@ -86,42 +83,19 @@ def protect(
         raise TypeError(f"protect needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if optimizer.defaults.get("differentiable"):
         raise ValueError("protect does not support an optimizer with differentiable=True")
-    if model is not None and not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if scaler is not None and not hasattr(scaler, "is_enabled"):
-        raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
-    if max_skips is not None and (type(max_skips) is not int or max_skips < 0):
-        raise ValueError(f"max_skips must be a whole number >= 0 or None, not {max_skips!r}")
-    require_group(process_group)
-    require_one_of("on_fault", on_fault, ("skip", "raise"))
-    p = order_of(norm_type)
-    if not p > 0:
-        raise ValueError(f"norm_type must be above 0, or the norm could hide a NaN; got {p}")
     settings = Settings(
-        _limit(max_norm),
-        p,
-        on_fault,
-        model,
-        scaler,
-        process_group,
-        replicated,
-        max_skips,
-        reuse_norm and p == 2,
-        run_log,
+        max_norm=max_norm,
+        norm_type=norm_type,  # type: ignore[arg-type]
+        on_fault=on_fault,
+        max_skips=max_skips,
+        model=model,
+        scaler=scaler,
+        process_group=process_group,
+        replicated=replicated,
+        reuse_norm=reuse_norm,
+        run_log=run_log,
     )
     return ProtectedOptimizer(optimizer, settings)
-
-
-def _limit(max_norm: Any) -> float | Tensor | None:
-    if max_norm is None or (isinstance(max_norm, Tensor) and not max_norm.is_cpu):
-        return None if max_norm is None else as_scalar(max_norm)
-    try:
-        limit = float(as_scalar(max_norm))
-    except TypeError:
-        limit = math.nan
-    if not limit > 0:
-        raise ValueError(f"max_norm must be above 0, or None for no clipping; got {max_norm!r}")
-    return limit
 
 
 def _shared(name: str) -> Any:
@@ -178,7 +152,7 @@ class ProtectedOptimizer(Optimizer):
 
     @max_norm.setter
     def max_norm(self, value: float | Tensor | None) -> None:
-        self._settings = dataclasses.replace(self._settings, max_norm=_limit(value))
+        self._settings = dataclasses.replace(self._settings, max_norm=value)
 
     @property
     def stats(self) -> Stats[float]:

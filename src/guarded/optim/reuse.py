@@ -28,7 +28,7 @@ def reusable_norms(
     positions = latest.positions()
     places, reused, others = [], [], []
     for parameter in parameters:
-        found = positions.get(id(parameter), ())
+        found = positions.get(id(parameter), [])
         start = starts.get(id(found[0][0].verdict)) if len(found) == 1 else None
         if (
             start is not None

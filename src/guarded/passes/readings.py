@@ -51,7 +51,7 @@ def peak(value: Any) -> Tensor | None:
     if not value.numel():
         return None
     if value.numel() == 1:
-        return value.sum()  # type: ignore[no-any-return]
+        return value.sum()
     lowest, highest = value.amin(), value.amax()  # two reads, but no temporary of the same size
     return torch.maximum(highest, -lowest)
 
@@ -61,7 +61,7 @@ def norm(value: Any) -> Tensor | None:
     if not isinstance(value, Tensor) or not can_be_non_finite(value):
         return None
     value = real_elements(value)
-    wide = value.to(widest_dtype(value.device))
+    wide: Tensor = value.to(widest_dtype(value.device))
     plain = (wide * wide).sum().sqrt()
     if wide.dtype != value.dtype and wide.dtype is torch.float64:
         return plain

@@ -159,7 +159,7 @@ def _take(thread: int | None, wait: bool) -> Batch | None:
         overdue = len(_batches) > _BACKLOG
         for index, batch in enumerate(_batches):
             if not overdue:
-                if thread not in (None, batch.runs[0].step.thread) or _is_claimed(batch):
+                if thread not in (None, batch.runs[0].step.thread) or _is_claimed(batch, wait):
                     continue
                 if not (wait or batch.arrived()):
                     return None
@@ -168,11 +168,20 @@ def _take(thread: int | None, wait: bool) -> Batch | None:
     return None
 
 
-def _is_claimed(batch: Batch) -> bool:
+def _is_claimed(batch: Batch, settling: bool) -> bool:
     if not any(owner() is not None for owner in batch.owners):
         return False
+    if counts(batch):
+        return True
+    # The record of an eager loss holds its autograd graph, for blame, even if the user does not.
+    last = batch.runs[-1]
+    if last.losses and last.context is None and last.links:
+        if last.arrived() and not last.fired():
+            last.links = {}
+        elif settling and all(link.tensor() is None for link in last.links.values()):
+            return False
     # A forward whose backward can no longer run was an evaluation.
-    return counts(batch) or any(run.context and run.context() is not None for run in batch.runs)
+    return any(run.context and run.context() is not None for run in batch.runs)
 
 
 @atexit.register

@@ -1,0 +1,55 @@
+"""The arguments of `protect`, validated once."""
+
+import dataclasses
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from guarded.optim.clipping import order_of
+from guarded.optim.layouts import require_group
+from guarded.optim.scalars import as_scalar
+from guarded.options import require_one_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    max_norm: float | Tensor | None
+    norm_type: float
+    on_fault: str
+    max_skips: int | None
+    model: nn.Module | None
+    scaler: Any
+    process_group: Any
+    replicated: bool
+    reuse_norm: bool
+    run_log: Any
+
+    def __post_init__(self) -> None:
+        model, scaler, skips = self.model, self.scaler, self.max_skips
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if scaler is not None and not hasattr(scaler, "is_enabled"):
+            raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
+        if skips is not None and (type(skips) is not int or skips < 0):
+            raise ValueError(f"max_skips must be a whole number >= 0 or None, not {skips!r}")
+        require_group(self.process_group)
+        require_one_of("on_fault", self.on_fault, ("skip", "raise"))
+        p = order_of(self.norm_type)
+        if not p > 0:
+            raise ValueError(f"norm_type must be above 0, or the norm could hide a NaN; got {p}")
+        object.__setattr__(self, "norm_type", p)
+        if self.max_norm is not None:
+            object.__setattr__(self, "max_norm", _limit(self.max_norm))
+
+
+def _limit(max_norm: Any) -> float | Tensor:
+    if isinstance(max_norm, Tensor) and not max_norm.is_cpu:
+        return as_scalar(max_norm)  # to check it would be a wait
+    try:
+        limit = float(as_scalar(max_norm))
+    except TypeError:
+        limit = math.nan
+    if not limit > 0:
+        raise ValueError(f"max_norm must be above 0, or None for no clipping; got {max_norm!r}")
+    return limit

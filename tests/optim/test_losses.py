@@ -1,0 +1,77 @@
+import math
+import weakref
+
+import pytest
+import torch
+from support import compiled, fault_of, source_of
+from torch import nn
+
+import guarded
+from guarded.recording.verdict import held_back
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+@pytest.mark.parametrize(
+    ("value", "kind"), [(math.nan, "nan"), (math.inf, "inf"), (-math.inf, "inf")]
+)
+def test_says_whether_it_was_nan_or_inf_and_never_waits(value, kind, shape):
+    with held_back(5) as clock:
+        assert guarded.probe_loss(torch.full(shape, 3e38)).shape == ()
+        guarded.probe_loss(torch.full(shape, value))
+        guarded.probe_loss(1e300)
+        assert clock.waits == 0
+        assert fault_of(lambda: None).kind == kind
+        guarded.check()
+
+
+def test_an_eager_loop_hears_of_it_at_the_next_loss():
+    guarded.probe_loss(math.nan)
+    with pytest.raises(guarded.NonFiniteError):
+        guarded.probe_loss(1.0)
+
+
+def test_blame_goes_back_into_the_compiled_model():
+    def model(x):
+        return x.log()
+
+    x = torch.tensor([0.0, 1.0], requires_grad=True)
+    loss = guarded.probe_loss(compiled(model)(x).sum())
+    fault = fault_of(loss.backward)
+    assert (fault.phase, fault.op, source_of(fault)) == ("forward", "log", "return x.log()")
+    guarded.check()
+
+
+def test_a_loss_without_a_backward_skips_nobody():
+    model = nn.Linear(2, 1)
+    forward = compiled(model)
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
+    forward(torch.ones(2)).backward()
+    with torch.no_grad():
+        assert fault_of(lambda: guarded.probe_loss(forward(torch.ones(2)) / 0)).kind == "inf"
+    assert fault_of(lambda: guarded.probe_loss(forward(torch.ones(2)) / 0)).kind == "inf"
+    optimizer.step()
+    assert optimizer.stats.skipped == 0
+
+
+def test_evaluation_with_gradients_on_keeps_no_graph_alive():
+    model = nn.Linear(2, 1)
+    forward = compiled(model)
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
+    result = forward(torch.ones(3, 2))
+    node = weakref.ref(result.grad_fn)
+    guarded.probe_loss(result.sum())
+    del result
+    forward(torch.ones(3, 2))
+    assert node() is None
+    assert optimizer.stats.steps == 0
+
+
+def test_an_eager_loss_belongs_to_the_optimizer_of_its_parameters():
+    weights = [nn.Parameter(torch.ones(1)) for _ in range(2)]
+    optimizers = [guarded.protect(torch.optim.SGD([weight])) for weight in weights]
+    for weight, offset in zip(weights, (0, math.inf), strict=True):
+        guarded.probe_loss(weight + offset).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    guarded.check()
+    assert [optimizer.stats.skipped for optimizer in optimizers] == [0, 1]
