@@ -107,6 +107,8 @@ VARIANTS = {
 def applies(name: str, workload: Workload, job: Job) -> bool:
     if name == "nan_asserts":  # its reads cannot be captured in a CUDA graph
         return job.inner == "inductor" and job.mode is None
+    if name in ("ends", "ops") and job.mode:  # each CUDA graph keeps a pool of its step's size
+        return False
     if name == "anomaly" and not workload.model.training:
         return False
     return VARIANTS[name].code is not None or job.mode is None
