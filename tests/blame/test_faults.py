@@ -300,6 +300,17 @@ def test_the_pieces_of_a_decomposition_count_as_one_operator():
     assert rows(fault, "mask")
 
 
+def test_a_nan_that_a_decomposition_writes_anew_is_followed_back():
+    function = compiled(lambda x: torch.xlogy(x, x.sqrt()), "inductor")
+    assert fault_of(lambda: function(-torch.ones(2))).op == "sqrt"
+
+
+def test_an_inf_from_eager_code_is_not_surely_a_mask():
+    x = torch.zeros(2, requires_grad=True)
+    fault = fault_of(lambda: compiled(lambda x: x.softmax(0)[0] * 2)(x.log()).backward())
+    assert (fault.op, fault.exact) == ("softmax", False)
+
+
 @TIERS
 def test_the_mean_of_an_empty_selection(replay_bytes):
     def loss(x):

@@ -28,16 +28,23 @@ def exact_origin(batch: Batch, sink: Site) -> Origin:
     )
     if guessed and not (node.op == "placeholder" and node.name in fired):
         raise NotReplayable(f"the graph overwrote its input `{names.tensor_name(run, guessed[0])}`")
+    certain = birth.certain and not (birth.mask and _made_eagerly(birth.mask.site))
     return Origin(
         sites=[birth.mark.site],
         kind=birth.kind,
-        exact=birth.certain,
+        exact=certain,
         path=[mark.site for mark in birth.path],
         mask=birth.mask.site if birth.mask else None,
         inputs=search.inputs_at(birth.mark.site),
-        caveat=None if birth.certain else "the value passed through code that is not guarded",
+        caveat=None if certain else "the value passed through code that is not guarded",
         replays=search.replays,
     )
+
+
+def _made_eagerly(site: Site) -> bool:
+    """An Inf from eager code with a gradient may be a mask, or as well the log of 0."""
+    link = site.run.links.get(site.run.program.signature.arguments.get(site.node, -1))
+    return link is not None and link.grad_fn is not None
 
 
 class _Search:

@@ -192,8 +192,10 @@ class Replay(Interpreter):
         op = self.fetch_attr(str(op)) if node.op == "call_module" else op
         whole = node.meta.get("original_aten") or op
         masks = rule_for(whole).risk is Risk.MASK
-        if masks and not any(isinstance(leaf, Mark) for leaf in leaves):
-            # Taken apart, logsumexp turns a masked row into zeros and then takes their log.
+        filler = rule_for(op).form is Form.CONSTANT and rule_for(whole).form is Form.ELEMENTWISE
+        if (masks or filler) and not any(isinstance(leaf, Mark) for leaf in leaves):
+            # Taken apart, logsumexp turns a masked row into zeros and then takes their log, and
+            # xlogy passes a NaN on by writing a new one.
             run, pieces = places.forward_operator(Site(self.record, node))
             given = map(self.marks.get, places.inputs_of(pieces) if run is self.record else ())
             writers = [*writers, *(mark for mark in given if isinstance(mark, Mark))]
