@@ -234,9 +234,10 @@ def is_faulty(program, outcome):
 
 
 def causes(program, plants):
-    """The (phase, line or tensor) of each plant that makes a fault alone; else of all of them."""
+    """The (phase, line or tensor) of each plant that makes a fault alone, or whose Inf runs into
+    the elements of one that does; else of all of them."""
     watched = program.source.replace("    return ", "    self.seen = locals()\n    return ")
-    model, alone, together = build(program, watched), set(), set()
+    model, alone, joint, together = build(program, watched), set(), set(), set()
     for plant in plants:
         outcome = run(program, model, model, [plant])
         if plant[0] in ("x", "weight"):
@@ -249,7 +250,18 @@ def causes(program, plants):
                 found.add(("backward", line))
         together |= found
         alone |= found if is_faulty(program, outcome) else set()
-    return alone or together
+        if any(reaches_gate(program, model.seen, other) for other in plants if other != plant):
+            joint |= found
+    return (alone | joint) if alone else together
+
+
+def reaches_gate(program, seen, plant):
+    """Whether the very elements that a gate would spoil are non-finite before they get there."""
+    name, row, column, _ = plant
+    if name in ("x", "weight"):
+        return False
+    step = int(program.hazards[int(name[1])][1].removeprefix("h"))
+    return not seen[f"v{step - 1}"][row, slice(None) if column is None else column].isfinite().all()
 
 
 def agree(first, second, tolerance):

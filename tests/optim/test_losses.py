@@ -75,3 +75,13 @@ def test_an_eager_loss_belongs_to_the_optimizer_of_its_parameters():
         optimizer.step()
     guarded.check()
     assert [optimizer.stats.skipped for optimizer in optimizers] == [0, 1]
+
+
+def test_a_detached_loss_is_left_to_an_optimizer_only_within_its_step():
+    model = nn.Linear(2, 1)
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
+    assert fault_of(lambda: guarded.probe_loss(math.nan)).kind == "nan"
+    compiled(model)(torch.ones(2)).backward()
+    guarded.probe_loss(math.inf)
+    optimizer.step()
+    assert (optimizer.stats.skipped, optimizer.last_fault.kind) == (1, "inf")

@@ -109,6 +109,13 @@ def test_one_column_shows_any_bad_element_of_the_left_operand(rows):
     assert kinds(read(x, weight)) == ["nan"]
 
 
+def test_conjugated_views_and_constants():
+    x = torch.ones(3, requires_grad=True)
+    compiled(lambda x: torch.complex(x, x).conj().mul(1j).real.mean(), level="ops")(x).backward()
+    guarded.check()
+    assert x.grad.tolist() == pytest.approx([1 / 3] * 3)
+
+
 class Every(nn.Module):
     """A weight and a buffer of each dtype, and an empty one."""
 

@@ -43,7 +43,7 @@ class Ledger:
         pending.add_owner(self)
 
     def adopt(self, batch: Batch) -> bool:
-        if not self._holdings.take_part_in(batch):
+        if not self._holdings.take_part_in(batch, in_step=bool(self._open)):
             return False
         if batch.backward and not batch.accumulates:
             # The gradients were cleared, so what another optimizer has stepped on is gone.

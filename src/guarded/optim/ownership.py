@@ -34,12 +34,12 @@ class Holdings:
             self._ungathered = [r for r in self._ungathered if not wrappers.gathered([r])]
         return self.parameters
 
-    def take_part_in(self, batch: Batch) -> bool:
+    def take_part_in(self, batch: Batch, in_step: bool) -> bool:
         self.refresh()
         if any(id(leaf) in self.ids and leaf.requires_grad for leaf in _leaves(batch)):
             return True
-        # Watched tables and a bare loss belong to no optimizer. With only one, they are its own.
-        unattached = not batch.backward and not any(run.program.trains for run in batch.runs)
+        # Watched tables and a detached loss have no optimizer. With only one, they are its own.
+        unattached = in_step and not any(run.program.trains or run.forward for run in batch.runs)
         watched = any(run.alarm is not None for run in batch.runs)
         if watched or (unattached and not any(True for _ in _leaves(batch))):
             return len(pending.owners()) == 1

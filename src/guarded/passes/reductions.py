@@ -210,5 +210,7 @@ def _is_conjugated(node: Node) -> bool:
     flipped = False
     while getattr(node.target, "is_view", False):
         flipped ^= node.target is aten._conj.default
+        if not node.all_input_nodes:  # a view of a constant
+            return flipped
         node = node.all_input_nodes[0]
     return bool(flipped != node.meta["val"].is_conj())
