@@ -43,7 +43,8 @@ class Ledger:
         pending.add_owner(self)
 
     def adopt(self, batch: Batch) -> bool:
-        if not self._holdings.take_part_in(batch, in_step=bool(self._open)):
+        had_the_last = bool(self._open) and self._open[-1] is pending.newest()
+        if not self._holdings.take_part_in(batch, had_the_last):
             return False
         if batch.backward and not batch.accumulates:
             # The gradients were cleared, so what another optimizer has stepped on is gone.

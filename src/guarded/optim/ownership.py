@@ -34,16 +34,15 @@ class Holdings:
             self._ungathered = [r for r in self._ungathered if not wrappers.gathered([r])]
         return self.parameters
 
-    def take_part_in(self, batch: Batch, in_step: bool) -> bool:
+    def take_part_in(self, batch: Batch, had_the_last: bool) -> bool:
         self.refresh()
         if any(id(leaf) in self.ids and leaf.requires_grad for leaf in _leaves(batch)):
             return True
-        # Watched tables and a detached loss have no optimizer. With only one, they are its own.
-        unattached = in_step and not any(run.program.trains or run.forward for run in batch.runs)
-        watched = any(run.alarm is not None for run in batch.runs)
-        if watched or (unattached and not any(True for _ in _leaves(batch))):
-            return len(pending.owners()) == 1
-        return False
+        if any(run.alarm is not None for run in batch.runs):
+            return len(pending.owners()) == 1  # watched tables have no optimizer of their own
+        # A detached loss belongs with the batch before it.
+        detached = not any(run.program.trains or run.forward for run in batch.runs)
+        return had_the_last and detached and next(_leaves(batch), None) is None
 
 
 def _leaves(batch: Batch) -> Iterator[Tensor]:

@@ -48,6 +48,10 @@ def is_idle() -> bool:
     return not _batches and not _owners
 
 
+def newest() -> Batch | None:
+    return _batches[-1] if _batches else None
+
+
 def submit(batch: Batch) -> None:
     if batch.trains and _owners:
         batch.owners = [weakref.ref(owner) for owner in owners() if owner.adopt(batch)]
