@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.utils import _contextlib, _python_dispatch, checkpoint
 
+from guarded.compiler import engine
 from guarded.compiler.frames import _COMPILED_CALL, _MODULE_CALL
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -23,7 +24,6 @@ context_decorator = _contextlib.context_decorator
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _SEED = torch.autograd._make_grads.__code__
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 _SCALE = torch.amp.GradScaler.scale.__code__
 
@@ -44,8 +44,11 @@ class Callers:
 
     def around_function(self) -> "Callers | None":
         """Inside the forward of an autograd.Function: the callers of its `apply`."""
-        found = [index for index, frame in enumerate(self.frames) if frame.f_code is _APPLY]
-        return Callers(self.frames[found[-1] :]) if found else None
+        if not engine.in_function_forward():
+            return None
+        codes = set(_forward_codes(torch.autograd.Function))  # `apply` may have no Python frame
+        found = [index for index, frame in enumerate(self.frames) if id(frame.f_code) in codes]
+        return Callers(self.frames[found[-1] + 1 :]) if found else None
 
     def around_checkpoint(self) -> "Callers | None":
         files = [frame.f_code.co_filename for frame in self.frames]
@@ -67,6 +70,12 @@ class Callers:
 
     def scales_loss(self) -> bool:
         return any(frame.f_code is _SCALE for frame in self.frames)
+
+
+def _forward_codes(base: type) -> Iterator[int]:
+    for function in base.__subclasses__():
+        yield id(getattr(function.forward, "__code__", None))  # type: ignore[attr-defined]
+        yield from _forward_codes(function)
 
 
 def callers() -> Callers:
