@@ -23,13 +23,28 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def anchor_of(value: torch.Tensor) -> Any:
+    """What keeps the node of a custom Function alive. In torch 2.11 its Python object does not."""
+    if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
+        return None
+    with torch.enable_grad():
+        return value.view_as(value).grad_fn
+
+
+def _edges(node: Any) -> Any:
+    try:
+        return node.next_functions
+    except RuntimeError:  # such a node without an anchor: its graph is gone
+        return ()
+
+
 def upstream(*nodes: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:
     """The autograd nodes that `nodes` send gradients to, themselves first; none past a `stop`."""
     seen, queue = set(nodes), list(dict.fromkeys(nodes))
     for current in queue:
         yield current
         if not stop(current):
-            for following, _ in current.next_functions:
+            for following, _ in _edges(current):
                 if following is not None and following not in seen:
                     seen.add(following)
                     queue.append(following)

@@ -110,15 +110,13 @@ def _every_result(graph: Graph, ends: Ends) -> Iterator[tuple[Node, Role]]:
         if risk is Risk.NONE or rule_of(node).form is Form.UNINITIALISED:
             continue
         for part in parts_of(node):
-            if not is_costly(part):
-                if risk is Risk.DOMAIN or not any(same_operator(node, u) for u in part.users):
-                    yield part, Role.EVIDENCE
-            elif not (
-                part in implied
-                or stays_on_its_line(part)
-                or shows_later_on_its_line(part, Risk.OVERFLOW)
-            ):
-                yield witness_of(part, within=1) or part, Role.EVIDENCE
+            if is_costly(part):
+                on_line = stays_on_its_line(part) or shows_later_on_its_line(part, Risk.OVERFLOW)
+                spared = on_line or part in implied
+            else:
+                spared = risk is not Risk.DOMAIN and any(same_operator(node, u) for u in part.users)
+            if not spared:
+                yield witness_of(part, direct=True) or part, Role.EVIDENCE
 
 
 def _likely_births(graph: Graph, ends: Ends) -> Iterator[tuple[Node, Role]]:

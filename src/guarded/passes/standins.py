@@ -8,7 +8,16 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Node
 
-from guarded.passes.operators import Form, Passes, Risk, name_of, operands, risk_of, rule_of
+from guarded.passes.operators import (
+    Form,
+    Passes,
+    Risk,
+    name_of,
+    operands,
+    public_name,
+    risk_of,
+    rule_of,
+)
 from guarded.passes.values import behind_views, dtype_of, is_probeable, static_numel
 
 _LONGEST_WAY_TO_A_WITNESS = 8
@@ -79,19 +88,21 @@ def implied_by_gradients(gradients: Sequence[tuple[int, Node]]) -> set[Node]:
     return implied
 
 
-def witness_of(node: Node, within: int = _LONGEST_WAY_TO_A_WITNESS) -> Node | None:
+def witness_of(node: Node, direct: bool = False) -> Node | None:
     """A reduction that the graph computes anyway and that is non-finite whenever `node` is.
 
     The variance in the normalisation that follows a product is one. Probing it costs no read of
-    the large tensor.
+    the large tensor. A `direct` one has nothing but views and casts before it.
     """
     frontier = [node]
-    for _ in range(within):
+    for _ in range(_LONGEST_WAY_TO_A_WITNESS):
         reached = [u for u in _passed_to(frontier, Passes.BOTH) if risk_of(u) is not Risk.DOMAIN]
         for user in reached:
             if rule_of(user).form is Form.REDUCTION and _is_sound_witness(user):
                 return parts_of(user)[0]
         frontier = [u for u in reached if rule_of(u).form in (Form.VIEW, Form.ELEMENTWISE)]
+        if direct:
+            frontier = [u for u in frontier if rule_of(u).form is Form.VIEW or _is_cast(u)]
     return None
 
 
@@ -115,6 +126,10 @@ def _passed_to(nodes: Sequence[Node], needed: Passes) -> list[Node]:
         if any(operand is node and passes >= needed for operand, passes in operands(user))
     )
     return list(dict.fromkeys(users))
+
+
+def _is_cast(node: Node) -> bool:
+    return public_name(name_of(node.target)) == "to"
 
 
 def _is_sound_witness(reduction: Node) -> bool:

@@ -57,6 +57,7 @@ class Link(NamedTuple):
     tensor: "weakref.ref[Tensor]"  # references to one object are one object, alive or not
     grad_fn: Any
     from_caller: bool  # it was an argument of the outermost forward
+    anchor: Any = None  # keeps `grad_fn` usable
 
 
 @dataclasses.dataclass(eq=False)

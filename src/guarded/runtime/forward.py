@@ -10,6 +10,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from guarded.compiler import compiled_autograd, engine, frames
 from guarded.passes.values import can_be_non_finite
@@ -176,7 +177,9 @@ def _link_arguments(run: Run, state: list[Any], call: _Call) -> None:
     for index in run.program.activations:
         value = state[index]
         grad_fn = value.grad_fn
-        run.links[index] = Link(ref(value), grad_fn, id(value) in call.given)
+        is_custom = isinstance(grad_fn, BackwardCFunction) and run_of(grad_fn) is None
+        anchor = engine.anchor_of(value) if is_custom else None
+        run.links[index] = Link(ref(value), grad_fn, id(value) in call.given, anchor)
         # The inputs of a recomputation look like leaves, but their gradients travel on.
         if grad_fn is not None or not value.requires_grad or call.recomputes:
             state[index] = None
