@@ -326,6 +326,15 @@ def test_a_protected_optimizer_skips_though_its_own_gradients_are_finite(wrap, d
     assert same(*results)
 
 
+def test_the_optimizer_of_another_model_does_not_take_the_fault():
+    other = nn.Linear(1, 1)
+    other(torch.ones(1)).backward()
+    optimizer = guarded.protect(torch.optim.SGD(other.parameters()))
+    assert fault_of(lambda: Model()(0.0).backward()).kind == "nan"
+    optimizer.step()
+    assert optimizer.stats.skipped == 0
+
+
 def stop_together(rank):
     tables = guarded.watch(Tables(), process_group=torch.distributed.group.WORLD)
     before = weights(tables)

@@ -23,6 +23,16 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def reaches(leaf: torch.Tensor) -> bool:
+    """Whether the backward that is under way accumulates a gradient into a leaf."""
+    if leaf.grad is None or not leaf.requires_grad or not in_backward():
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(leaf).node)
+    except RuntimeError:  # torch.autograd.grad, which accumulates nothing
+        return False
+
+
 def anchor_of(value: torch.Tensor) -> Any:
     """What keeps the node of a custom Function alive. In torch 2.11 its Python object does not."""
     if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:

@@ -16,6 +16,7 @@ RUNTIME = {
         "_C._current_graph_task_id",
         "_C._dynamo.eval_frame.set_code_exec_strategy",
         "_C._is_fwd_grad_enabled",
+        "_C._will_engine_execute_node",
         "autograd.Variable._execution_engine.queue_callback",
         "nn.Module._call_impl self args kwargs",
     ],

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from guarded.compiler import engine
 from guarded.optim import wrappers
 from guarded.recording.runs import Batch
-from guarded.runtime import pending
 
 
 class Holdings:
@@ -39,7 +38,8 @@ class Holdings:
         if any(id(leaf) in self.ids and leaf.requires_grad for leaf in _leaves(batch)):
             return True
         if any(run.alarm is not None for run in batch.runs):
-            return len(pending.owners()) == 1  # watched tables have no optimizer of their own
+            # Watched tables have no optimizer, so they go with the rest of their backward.
+            return any(map(engine.reaches, self.parameters))
         # A detached loss belongs with the batch before it.
         detached = not any(run.program.trains or run.forward for run in batch.runs)
         return had_the_last and detached and next(_leaves(batch), None) is None
