@@ -72,9 +72,9 @@ class Callers:
         return any(frame.f_code is _SCALE for frame in self.frames)
 
 
-def _forward_codes(base: type) -> Iterator[int]:
+def _forward_codes(base: Any) -> Iterator[int]:
     for function in base.__subclasses__():
-        yield id(getattr(function.forward, "__code__", None))  # type: ignore[attr-defined]
+        yield id(getattr(function.forward, "__code__", None))
         yield from _forward_codes(function)
 
 

@@ -54,7 +54,7 @@ INDUCTOR = {
 def unsupported(what: str) -> RuntimeError:
     return RuntimeError(
         f"guarded cannot find {what} in torch {torch.__version__}, so it cannot guard this model. "
-        "Upgrade guarded, or use a version of torch that it is tested on, from 2.11 to 2.13"
+        "Upgrade guarded, or use a version of torch that it is tested on, from 2.11 to 2.14"
     )
 
 

@@ -51,7 +51,7 @@ def peak(value: Any) -> Tensor | None:
     if not value.numel():
         return None
     if value.numel() == 1:
-        return value.sum()
+        return torch.sum(value)
     lowest, highest = value.amin(), value.amax()  # two reads, but no temporary of the same size
     return torch.maximum(highest, -lowest)
 
