@@ -18,10 +18,8 @@ from guarded.options import Options
 from guarded.passes.plan import Probe, Role
 from guarded.recording.memory import Kept
 from guarded.recording.program import Program
-from guarded.recording.runs import RECORD, Batch, Link, Run, Step, run_of
+from guarded.recording.runs import RECORD, Batch, Link, Run, Sink, Step, run_of
 from guarded.recording.verdict import Verdict
-
-Sink = tuple[Run, Probe, float]
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from guarded.fault import Fault
 from guarded.faultfiles import container, records
 from guarded.faultfiles.tensors import TensorTable, Unsavable
 from guarded.options import Options
-from guarded.recording.runs import Batch
+from guarded.recording.runs import Batch, Sink
 from guarded.runlog.ranks import current_rank
 
 log = logging.getLogger("guarded")
@@ -27,7 +27,7 @@ _ABANDONED_AFTER = 3600  # seconds without a write, for the partial file of a ki
 
 
 def save_fault(
-    folder: str | os.PathLike[str], batch: Batch | None, sink: records.Sink | None, fault: Fault
+    folder: str | os.PathLike[str], batch: Batch | None, sink: Sink | None, fault: Fault
 ) -> Fault:
     """The fault, with a row that names its file or says why there is none. Never raises."""
     try:
@@ -38,7 +38,7 @@ def save_fault(
     return dataclasses.replace(fault, details=(*fault.details, ("saved", row)))
 
 
-def _save(folder: Path, batch: Batch | None, sink: records.Sink | None, fault: Fault) -> str:
+def _save(folder: Path, batch: Batch | None, sink: Sink | None, fault: Fault) -> str:
     options = sink[0].program.options if sink else Options()
     folder.mkdir(parents=True, exist_ok=True)
     rank = fault.rank or current_rank()
@@ -62,7 +62,7 @@ def _save(folder: Path, batch: Batch | None, sink: records.Sink | None, fault: F
     return f"{path} (the report only: {reason})"
 
 
-def _write_whole(path: Path, header: dict[str, Any], batch: Batch, sink: records.Sink) -> None:
+def _write_whole(path: Path, header: dict[str, Any], batch: Batch, sink: Sink) -> None:
     run, probe, _ = sink
     origin = faults.find_origin(batch, run, probe)
     if not origin.replays:

@@ -50,9 +50,7 @@ def _leaves(batch: Batch) -> Iterator[Tensor]:
     forwards = [run.forward or run for run in batch.runs]
     for run in forwards:
         yield from (value for value in run.state if isinstance(value, Tensor))
-    seen: set[Any] = set()
-    for link in (link for run in forwards for link in run.links.values() if link.grad_fn):
-        for node in engine.upstream(link.grad_fn, stop=seen.__contains__):
-            if hasattr(node, "variable"):
-                yield node.variable
-        seen.add(link.grad_fn)
+    starts = [link.grad_fn for run in forwards for link in run.links.values() if link.grad_fn]
+    for node in engine.upstream(*starts, stop=lambda _: False):
+        if hasattr(node, "variable"):
+            yield node.variable

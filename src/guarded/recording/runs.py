@@ -19,6 +19,8 @@ from guarded.recording.verdict import Verdict
 
 RECORD = "guarded_run"  # the attribute of an autograd node that holds its forward run
 
+Sink = tuple["Run", Probe, float]  # a fired probe that makes a fault, with its run and reading
+
 _MOST_RUNS_LINKED = 4096
 
 
@@ -181,7 +183,7 @@ class Batch:
     def steps(self) -> list[Step]:
         return list({id(run.step): run.step for run in self.runs}.values())
 
-    def first_sink(self) -> tuple[Run, Probe, float] | None:
+    def first_sink(self) -> Sink | None:
         for run in self.runs:
             if sinks := list(run.sinks()):
                 order = {name: position for position, name in enumerate(run.program.nodes)}

@@ -12,11 +12,8 @@ from guarded.blame.faults import blame
 from guarded.fault import Fault, NonFiniteError
 from guarded.faultfiles.saving import save_fault
 from guarded.options import Options
-from guarded.passes.plan import Probe
-from guarded.recording.runs import Batch, Run
+from guarded.recording.runs import Batch, Sink
 from guarded.runtime import loss_scaling
-
-Sink = tuple[Run, Probe, float]
 
 _BACKLOG = 1024  # past this many batches, the oldest is waited for and judged
 
