@@ -20,7 +20,7 @@ SHAPES = [(), (1,), (7,), (5000,), (3, 1), (3, 200), (2, 3, 5), (8192,), (256, 3
 @pytest.fixture(autouse=True, params=["as on a CPU", "as on a GPU"])
 def grouping(request, monkeypatch):
     if "GPU" in request.param:
-        monkeypatch.setattr(reductions, "_PADDED_ON", ("cpu",))
+        monkeypatch.setattr(reductions, "_LAUNCH_KERNELS", ("cpu",))
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 
@@ -84,8 +84,20 @@ def test_a_tensor_whose_size_depends_on_data_may_be_empty():
     assert kinds(read(-torch.ones(4))) == ["nan"]
 
 
+@pytest.mark.parametrize("shape", [(1024, 1024), (1023, 1028), (2**20,)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_every_stretch_of_a_large_gradient_is_read(shape, dtype):
+    x = torch.randn(shape).to(dtype)
+    read = reader(lambda x: [x, x.t()], x, norm=True)
+    assert read(x) == pytest.approx([x.double().norm().item()] * 2, rel=1e-9)
+    for place in range(0, x.numel(), x.numel() // 8):
+        spoilt = x.clone()
+        spoilt.view(-1)[place - 1] = math.nan
+        assert kinds(read(spoilt)) == ["nan", "nan"]
+
+
 def test_channels_last_is_read_in_the_order_of_memory():
-    x = torch.randn(2, 130, 3, 3).to(memory_format=torch.channels_last)
+    x = torch.randn(8, 130, 3, 3).to(memory_format=torch.channels_last)
     gm = make_fx(torch.neg, tracing_mode="fake")(x)
     build_readings(gm.graph, [Request(output_nodes(gm.graph)[0])])
     assert gm.graph.find_nodes(op="call_function", target=torch.ops.aten.amax.default)[0].args[

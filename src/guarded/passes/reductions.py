@@ -1,13 +1,15 @@
 """Build the readings of many tensors from operators that Inductor fuses into its own kernels.
 
-A reduction to one number costs two kernels on a GPU. So each tensor is only reduced along its
-innermost dimensions, which fuses with the kernel that produces it, and the partial results are
-finished together, in groups of one shape. On a GPU, where each launch costs more than the
-arithmetic, they are first padded to a few common lengths.
+A tensor is only reduced along its innermost dimensions, which fuses with the kernel that produces
+it, and the partial results are finished together, in groups of one shape. On a GPU, where each
+launch costs more than the arithmetic, they are first padded to a few common lengths. On a CPU, a
+tensor that has no loop to fuse with is reduced to one number at once.
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -17,15 +19,17 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from guarded.passes.building import Builder, aten, prims
-from guarded.passes.operators import Form, rule_of
+from guarded.passes.operators import Form, Risk, rule_of
 from guarded.passes.readings import norm, pack, shrink_factor, widest_dtype
 from guarded.passes.values import behind_views, static_numel
 
 _SHORTEST_ROW = 128
 _LONGEST_ROW = 4096  # of those that we cut ourselves; Inductor splits a much longer one in two
 _SMALL = 4096  # up to this many elements need no reduction of their own
-_PADDED_ON = ("cuda", "xpu")
+_LAUNCH_KERNELS = ("cuda", "xpu")
 _PADDED_LENGTHS = (2048, 8192, 65536)  # a partial result is grouped by the first that it fits in
+_STREAMS = 4  # a CPU reads this many stretches side by side, which hides the latency of memory
+_WORTH_STREAMS = 2**20  # elements
 _FLOAT16_ROUNDS_TO_INF = 65520.0
 
 
@@ -68,9 +72,13 @@ def build_readings(graph: Graph, requests: Sequence[Request]) -> tuple[Node, lis
     return vector, [index for group in groups.values() for index in group]
 
 
+def _launches_kernels(node: Node) -> bool:
+    return node.meta["val"].device.type in _LAUNCH_KERNELS
+
+
 def _padded_length(node: Node) -> int | None:
     size = static_numel(node)
-    if size is None or node.meta["val"].device.type not in _PADDED_ON:
+    if size is None or not _launches_kernels(node):
         return None
     return next((length for length in _PADDED_LENGTHS if size <= length), None)
 
@@ -85,13 +93,16 @@ class _Readings(Builder):
         wide = widest_dtype(value.device)
         if not value.dim():
             node = self.call(aten.unsqueeze.default, node, 0)
+        whole = _is_read_whole(node, request)
         # A maximum is an error on a tensor that turns out to be empty. A sum is not.
         if not request.norm and not has_free_unbacked_symbols(value):
-            return self._reduce(aten.amax.default, self._magnitude(node), request), False
-        node = self.cast(self._magnitude(node) if value.dtype is torch.float16 else node, wide)
-        if wide is torch.float64 and value.dtype is not wide:
-            return self._reduce(aten.sum.dim_IntList, self._square(node), request), True
-        return self._norm_without_headroom(node), False
+            return self._reduce(aten.amax.default, self._magnitude(node), request, whole), False
+        if wide is not torch.float64 or value.dtype is wide:
+            return self._norm_without_headroom(self._widened(node)), False
+        parts = self._streams(node) if whole else [node]
+        squares = [self._square(self._widened(part)) for part in parts]
+        terms = functools.reduce(functools.partial(self.call, aten.add.Tensor), squares)
+        return self._reduce(aten.sum.dim_IntList, terms, request, whole), True
 
     def pad(self, groups: list[tuple[dict[int, Node], bool]]) -> None:
         """Give the partial results of each group one length, all in one kernel."""
@@ -123,7 +134,7 @@ class _Readings(Builder):
         dim = 1 if rule_of(node).form is Form.CONVOLUTION else -1
         column = self.call(aten.select.int, node, dim, 0)
         size = static_numel(column)
-        if size and size % _SHORTEST_ROW == 0:
+        if size and size % _SHORTEST_ROW == 0 and _launches_kernels(column):
             column = self.call(aten.abs.default, column)  # dense, so that it can be reshaped
             return self.call(aten.reshape.default, column, [-1, _SHORTEST_ROW])
         return column
@@ -151,12 +162,26 @@ class _Readings(Builder):
             node = self.call(aten.where.self, overflows, infinite, node)
         return node
 
+    def _widened(self, node: Node) -> Node:
+        value = node.meta["val"]
+        node = self._magnitude(node) if value.dtype is torch.float16 else node
+        return self.cast(node, widest_dtype(value.device))
+
+    def _streams(self, node: Node) -> list[Node]:
+        value = node.meta["val"]
+        dim = _innermost_first(value)[-1]
+        if (static_numel(node) or 0) < _WORTH_STREAMS or value.shape[dim] % _STREAMS:
+            return [node]
+        length = value.shape[dim] // _STREAMS
+        starts = range(0, value.shape[dim], length)
+        return [self.call(aten.slice.Tensor, node, dim, start, start + length) for start in starts]
+
     def _square(self, node: Node) -> Node:
         return self.call(aten.mul.Tensor, node, node)
 
-    def _reduce(self, op: Any, node: Node, request: Request) -> Node:
+    def _reduce(self, op: Any, node: Node, request: Request, whole: bool) -> Node:
         value, size = node.meta["val"], static_numel(node)
-        if has_free_unbacked_symbols(value):
+        if whole or has_free_unbacked_symbols(value):
             return self.call(op, node, list(range(value.dim())), True)
         if not request.column and _can_wait(node, request):
             return node
@@ -186,15 +211,22 @@ class _Readings(Builder):
         return self.call(aten.unsqueeze.default, found, 0)
 
 
+def _is_read_whole(node: Node, request: Request) -> bool:
+    if _launches_kernels(node):
+        return False
+    if request.column or (static_numel(node) or math.inf) <= _SMALL:
+        return True
+    rule = rule_of(node)
+    copies = rule.form is Form.MOVE and rule.risk is Risk.NONE
+    return node.target is operator.getitem or not (copies or rule.form is Form.ELEMENTWISE)
+
+
 def _can_wait(node: Node, request: Request) -> bool:
     """Whether a tensor is small enough to be read whole when the readings are finished."""
     value, size = node.meta["val"], static_numel(node)
-    if size is None:
+    if size is None or not _padded_length(node):
         return False
-    is_reduced = value.shape[-1] in (1, size)
-    if _padded_length(node):
-        return is_reduced or (request.norm and size <= _SMALL)
-    return is_reduced and size <= _SMALL
+    return value.shape[-1] in (1, size) or (request.norm and size <= _SMALL)
 
 
 def _innermost_first(value: torch.Tensor) -> list[int]:
