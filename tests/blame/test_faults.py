@@ -373,6 +373,17 @@ def test_a_parameter_outside_any_module_is_named_by_its_variable():
     assert (fault.phase, fault.tensor) == ("parameter", "weight")
 
 
+@pytest.mark.parametrize("eager", [False, True])
+def test_an_inf_is_followed_through_a_complex_element_that_also_holds_a_nan(eager):
+    def turn(x):
+        logged = x.log()
+        return torch.complex(torch.ones_like(x), logged).mul(1j).real.mean()
+
+    checked = guarded.detect_anomaly()(turn) if eager else compiled(turn)
+    fault = fault_of(lambda: checked(torch.zeros(2, requires_grad=True)).backward())
+    assert (fault.kind, fault.op, fault.exact) == ("inf", "log", True)
+
+
 class Dropper(nn.Module):
     """Fails only where dropout has taken a whole row."""
 

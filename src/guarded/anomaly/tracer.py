@@ -170,7 +170,7 @@ class _Call:
         if self.rule.form in _READS_NOTHING and self.args and _is_floating(self.args[0]):
             self.marks[id(self.args[0])] = None
         mark = Mark(codes, None, op, [self._leaf(leaf) for leaf in leaves], spec, part)
-        mark.masks = self.rule.risk is Risk.MASK
+        mark.masks, mark.is_complex = self.rule.risk is Risk.MASK, dense.is_complex()
         mark.mask_like = self.name == "log" and marks.is_mask_like(dense)
         mark.site = self._event(mark, operands)
         tracer.revise(mark.site, "nan" if codes.max() == marks.NAN else "inf")

@@ -46,6 +46,7 @@ class Mark:
     only_negative: bool = False  # holds no +Inf
     learned: bool = False  # a parameter, which never holds an Inf on purpose
     masks: bool = False  # made by a softmax or its like
+    is_complex: bool = False  # so a NaN in one part of an element may hide an Inf in the other
 
     def operands(self) -> list["Mark"]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Mark)]
@@ -83,9 +84,9 @@ def codes_of(value: Any) -> Tensor | None:
 
 def entering(value: Tensor, codes: Tensor, site: Any, learned: bool = False) -> Mark:
     only_negative = not real_elements(value).isposinf().any()
-    return Mark(
-        codes, site, mask_like=is_mask_like(value), only_negative=only_negative, learned=learned
-    )
+    mark = Mark(codes, site, only_negative=only_negative, learned=learned)
+    mark.mask_like, mark.is_complex = is_mask_like(value), value.is_complex()
+    return mark
 
 
 def is_mask_like(value: Tensor) -> bool:
@@ -197,7 +198,7 @@ def _causes(lead: Lead) -> list[Lead]:
         found = [Lead(operand, _read_for(mark, where, operand)) for operand in operands]
     found += [Lead(writer) for writer in mark.writers]
     if worst == INF:  # no NaN turns into an Inf
-        found = [Lead(f.mark, _relevant(f) == INF) for f in found]
+        found = [f if f.mark.is_complex else Lead(f.mark, _relevant(f) == INF) for f in found]
     found = [cause for cause in found if _worst(cause) != FINITE]
     return [cause for cause in found if _worst(cause) == NAN][:1] or found
 
