@@ -1,6 +1,5 @@
 """Run a graph again, operator by operator, and mark its non-finite values."""
 
-import contextlib
 import dataclasses
 import math
 import operator
@@ -13,15 +12,14 @@ from torch.fx import Interpreter, Node
 from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
-from guarded.blame import marks, places
+from guarded.blame import draws, marks, places
 from guarded.blame.links import Site, in_forward
 from guarded.blame.marks import Mark
-from guarded.compiler.randomness import STAND_INS
+from guarded.compiler.randomness import SEEDS, STAND_INS
 from guarded.passes.graphs import written_by
 from guarded.passes.operators import Form, Risk, name_of, rule_for, rule_of
 from guarded.passes.plan import Role
 from guarded.passes.values import can_be_non_finite, dtype_of
-from guarded.recording.memory import generator_of
 from guarded.recording.runs import Run
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -54,6 +52,7 @@ class Replay(Interpreter):
         self._to_save = set(run.program.signature.saved if not run.program.backward else ())
         self._last_writer: dict[int, tuple[int, Mark]] = {}
         self._order: dict[Node, int] = {}
+        self._seeds = draws.Seeds(run)
 
     def values_of(self, wanted: list[Node]) -> list[Any]:
         """Run once more, only as far as these nodes, and return their values."""
@@ -67,7 +66,8 @@ class Replay(Interpreter):
         assert kept is not None
         inputs = dict(zip(self.record.program.inputs, kept.inputs, strict=True))
         written = _written_inputs(self.record)
-        with _as_it_was(kept.random_states):
+        with draws.rewound(kept.random_states):
+            self._seeds.draw_early()
             for node in self.graph.nodes:
                 if node.op == "output" or (until is not None and until <= self.saved.keys()):
                     break
@@ -142,6 +142,10 @@ class Replay(Interpreter):
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
         form = rule_of(node).form
+        if node.target is SEEDS:
+            if (seeds := self._seeds.draw(node)) is None:
+                raise NotReplayable("a replay could not draw the random numbers that the run did")
+            return seeds
         if node.target in STAND_INS:
             return STAND_INS[node.target](*args, **kwargs)
         if self.assumptions.unrounded:
@@ -201,6 +205,7 @@ class Replay(Interpreter):
             writers = [*writers, *(mark for mark in given if isinstance(mark, Mark))]
         mark = Mark(codes, Site(self.record, node), op, leaves, spec, part, writers, masks=masks)
         mark.mask_like = name_of(op) == "log" and marks.is_mask_like(value)
+        mark.is_complex = value.is_complex()
         return mark
 
 
@@ -257,20 +262,6 @@ def _require_storage(run: Run) -> None:
         dense = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
         if dense and value.numel() and not value.untyped_storage().nbytes():
             raise NotReplayable("the weights have been sharded away")
-
-
-@contextlib.contextmanager
-def _as_it_was(random_states: dict[torch.device, Tensor]) -> Iterator[None]:
-    """Draw the run's random numbers, and leave no trace in the generators."""
-    devices = {torch.device("cpu"), *random_states}
-    now = {device: generator_of(device).get_state() for device in devices}
-    try:
-        for device, state in random_states.items():
-            generator_of(device).set_state(state)
-        yield
-    finally:
-        for device, state in now.items():
-            generator_of(device).set_state(state)
 
 
 def _method(name: str) -> Any:

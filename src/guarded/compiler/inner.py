@@ -56,7 +56,7 @@ def compile_with_inductor(
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.output_code import CompiledFxGraph
 
-    from guarded.compiler import cache
+    from guarded.compiler import cache, scheduling
 
     described = hook.cache_key()
     freezes = settings.get("freezing", config.freezing)
@@ -76,8 +76,10 @@ def compile_with_inductor(
         return compiled
 
     def inner_compile(part: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        probed, added, record = hook.probe(part, kwargs.get("is_backward", False))
-        compiled = _lower(probed, added, inputs, kwargs)
+        with scheduling.sorted_before_probing(part, kwargs.get("is_inference", False)):
+            probed, added, record = hook.probe(part, kwargs.get("is_backward", False))
+            with scheduling.ordered_as_without(added):
+                compiled = _lower(probed, added, inputs, kwargs)
         if isinstance(compiled, CompiledFxGraph):
             cache.store(compiled, key if caches else None, record)
         return wrap(record, compiled, kwargs)

@@ -47,6 +47,17 @@ INDUCTOR = {
         "FxGraphCache._write_to_local_cache key content",
     ],
     "torch._inductor.compile_fx": ["compile_fx inner_compile config_patches", "compile_fx_inner"],
+    "torch._inductor.config": ["reorder_for_locality"],
+    "torch._inductor.dependencies": ["WeakDep"],
+    "torch._inductor.fx_passes.post_grad": ["reorder_for_locality graph"],
+    "torch._inductor.graph": ["SubgraphLowering"],
+    "torch._inductor.memory": [
+        "compute_size_for_scheduler_buffer name_to_buf",
+        "reorder_for_peak_memory nodes name_to_buf methods",
+        "topological_sort_bfs",
+        "topological_sort_dfs nodes",
+        "topological_sort_lpmf",
+    ],
     "torch._inductor.output_code": ["CompiledFxGraph.post_compile example_inputs graph_kwargs"],
 }
 

@@ -10,6 +10,8 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from guarded.patching import replaced
+
 
 @contextlib.contextmanager
 def keeping_descriptions() -> Iterator[None]:
@@ -31,11 +33,8 @@ def keeping_descriptions() -> Iterator[None]:
             _fill_values(node for node in half.graph.nodes if node not in before)
         return halves
 
-    partitioners.functionalize_rng_ops = describing  # type: ignore[assignment]
-    try:
+    with replaced(partitioners, "functionalize_rng_ops", describing):
         yield
-    finally:
-        partitioners.functionalize_rng_ops = original
 
 
 def _fill_values(added: Iterable[Node]) -> None:

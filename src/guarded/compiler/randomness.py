@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch._inductor import inductor_prims
 
+SEEDS = inductor_prims.seeds
+
 
 def _seeds(count: int, device: torch.device) -> Tensor:
     limits = torch.iinfo(torch.int64)
@@ -47,7 +49,7 @@ def _draw(kernel: Callable[..., Any], size: Sequence[int], seed: Tensor, *args: 
 
 
 STAND_INS: dict[Any, Callable[..., Tensor]] = {
-    inductor_prims.seeds: _seeds,
+    SEEDS: _seeds,
     inductor_prims.random: _random,
     inductor_prims.randint: _randint,
 }

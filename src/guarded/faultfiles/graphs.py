@@ -15,7 +15,7 @@ from guarded.compiler.randomness import STAND_INS
 from guarded.faultfiles import operators, values
 from guarded.faultfiles.container import FaultFileError
 from guarded.faultfiles.tensors import TensorTable, dtype_name, hollow
-from guarded.passes.operators import Form, rule_of
+from guarded.passes.operators import Form, draws, rule_of
 
 _PLAIN_META = ("stack_trace", "seq_nr", "partitioner_tag")
 _MODULE_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
@@ -105,8 +105,7 @@ def _is_portable(node: Node) -> bool:
 
 
 def _draws(node: Node) -> bool:
-    tags = [tag for op in (node.target, *node.args[:2]) for tag in getattr(op, "tags", ())]
-    return torch.Tag.nondeterministic_seeded in tags or node.target in STAND_INS
+    return draws(node) or node.target in STAND_INS
 
 
 def _tensors_of(*nodes: Node) -> list[Tensor]:

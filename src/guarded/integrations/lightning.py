@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 import guarded
 from guarded.backends import Backend
-from guarded.integrations.patching import backend_or_default, compiled_in_place, replaced
+from guarded.integrations.compiling import backend_or_default, compiled_in_place
 from guarded.optim.protection import ProtectedOptimizer
 from guarded.options import require_one_of
+from guarded.patching import replaced
 
 _STEP_FOR_THEMSELVES = (
     strategies.DeepSpeedStrategy,

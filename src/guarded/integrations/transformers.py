@@ -14,9 +14,10 @@ from transformers import Trainer
 
 import guarded
 from guarded.backends import Backend
-from guarded.integrations.patching import backend_or_default, compiled_in_place, replaced
+from guarded.integrations.compiling import backend_or_default, compiled_in_place
 from guarded.optim.protection import ProtectedOptimizer
 from guarded.options import require_one_of
+from guarded.patching import replaced
 
 _OVERRIDDEN = ("_clip_grad_norm", "_get_grad_norm", "_prepare_for_training", "_finalize_training")
 

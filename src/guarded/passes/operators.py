@@ -229,6 +229,12 @@ def risk_of(node: Node) -> Risk:
     return own if whole is UNKNOWN or whole.risk is Risk.DOMAIN else whole.risk
 
 
+def draws(node: Node) -> bool:
+    """Whether a node takes numbers from a generator. A wrapper has the operator as an argument."""
+    candidates = (node.target, *node.args[:2])
+    return any(torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) for op in candidates)
+
+
 def operands(node: Node) -> list[tuple[Node, Passes]]:
     """The nodes whose elements `node` reads, each with what it passes on."""
     rule = rule_of(node)

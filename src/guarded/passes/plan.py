@@ -10,6 +10,7 @@ from guarded.options import LEVELS, Level, require_one_of
 from guarded.passes.operators import (
     Form,
     Risk,
+    draws,
     name_of,
     risk_of,
     rule_of,
@@ -66,6 +67,7 @@ def plan_probes(graph: Graph, ends: Ends, level: Level) -> list[Probe]:
     ]
     probes = [Probe(node.name, role, index) for node, role, index in at_ends if is_probeable(node)]
     covered = {behind_views(node) for node, _, _ in at_ends if is_probeable(node)}
+    probes += [Probe(node.name, Role.EVIDENCE) for node in _movable_seeds(graph)]
     if level == "ends":
         return probes
     inside = _every_result(graph, ends) if level == "ops" else _likely_births(graph, ends)
@@ -90,6 +92,12 @@ def _computed(graph: Graph) -> Iterator[Node]:
         recomputed = backward and node.meta.get("partitioner_tag") == "is_forward"
         if node.op.startswith("call_") and not recomputed:
             yield node
+
+
+def _movable_seeds(graph: Graph) -> Iterator[Node]:
+    """Inductor may draw its seeds ahead of other random operators. Their reading tells replay."""
+    drawing = list(filter(draws, graph.nodes))
+    return (node for node in drawing[1:] if name_of(node.target) == "inductor_seeds")
 
 
 def _around_collectives(graph: Graph) -> Iterator[Node]:

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from guarded.compiler.signature import Argument, Signature, is_generator
 from guarded.options import Options
+from guarded.passes.operators import draws
 from guarded.passes.plan import Probe, Role
 from guarded.passes.values import dtype_of
 
@@ -86,8 +87,7 @@ def _random_devices(gm: GraphModule) -> list[torch.device]:
     devices: set[torch.device] = set()
     for module in gm.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-            targets = (node.target, *node.args[:1])  # a wrapper takes the operator as an argument
-            if any(torch.Tag.nondeterministic_seeded in getattr(t, "tags", ()) for t in targets):
+            if draws(node):
                 devices.update(value.device for value in _tensors([node]))
     return list(devices)
 

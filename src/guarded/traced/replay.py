@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from guarded.anomaly import report
 from guarded.anomaly.events import Event, Label, Scene
 from guarded.anomaly.tracer import Tracer
-from guarded.blame import advice, marks, names, places
+from guarded.blame import advice, draws, marks, names, places
 from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable
 from guarded.compiler import dispatch, frames
@@ -27,7 +27,6 @@ from guarded.fault import Fault
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.values import can_be_non_finite
-from guarded.recording.memory import generator_of
 from guarded.recording.runs import Run
 from guarded.traced.derivatives import differentiated_by
 
@@ -276,9 +275,7 @@ def _as_it_was(run: "TracedRun", inputs: dict[Node, Any]) -> Iterator[None]:
     """With the run's random numbers, gradient mode and autocast. Leaves no trace."""
     assert run.kept is not None
     with contextlib.ExitStack() as stack:
-        for device, state in run.kept.random_states.items():
-            stack.callback(generator_of(device).set_state, generator_of(device).get_state())
-            generator_of(device).set_state(state)
+        stack.enter_context(draws.rewound(run.kept.random_states))
         stack.enter_context(torch.set_grad_enabled(run.program.trains))
         devices = {value.device.type for value in inputs.values() if isinstance(value, Tensor)}
         if run.autocast is not None:

@@ -1,4 +1,4 @@
-"""Change a trainer or a model for as long as training lasts, and leave no trace afterwards."""
+"""Compile a model for as long as training lasts, and leave no trace afterwards."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,19 +8,7 @@ import torch
 from torch import nn
 
 from guarded.backends import Backend, default
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of one object, which may hide one of its class."""
-    attributes = vars(owner)
-    previous = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(previous)
+from guarded.patching import replaced
 
 
 @contextlib.contextmanager

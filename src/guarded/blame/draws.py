@@ -1,0 +1,56 @@
+"""Make a replay draw the random numbers that its run did."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from guarded.compiler.randomness import SEEDS, STAND_INS
+from guarded.recording.memory import generator_of
+from guarded.recording.runs import Run
+
+
+@contextlib.contextmanager
+def rewound(states: dict[torch.device, Tensor]) -> Iterator[None]:
+    """Put the generators back to these states, and leave no trace in them afterwards."""
+    now = {device: generator_of(device).get_state() for device in {torch.device("cpu"), *states}}
+    try:
+        for device, state in states.items():
+            generator_of(device).set_state(state)
+        yield
+    finally:
+        for device, state in now.items():
+            generator_of(device).set_state(state)
+
+
+class Seeds:
+    """Inductor draws its seeds either where the graph says, or before all else.
+
+    Where that makes a difference, the run has a reading of the largest seed.
+    """
+
+    def __init__(self, run: Run) -> None:
+        nodes = ((run.program.nodes[probe.node], value) for probe, value in run.readings())
+        self._readings = {node: abs(value) for node, value in nodes if node.target is SEEDS}
+        self._early: dict[Node, Tensor] = {}
+
+    def draw_early(self) -> None:
+        for node in self._readings:
+            generator = generator_of(node.meta["val"].device)
+            state = generator.get_state()
+            if (seeds := self.draw(node)) is not None:
+                self._early[node] = seeds
+            else:
+                generator.set_state(state)
+
+    def draw(self, node: Node) -> Tensor | None:
+        """None if they are not the seeds of the run."""
+        if node in self._early:
+            return self._early.pop(node)
+        seeds = STAND_INS[SEEDS](*node.args)
+        largest = seeds.float().abs().max().item()
+        same = math.isclose(self._readings.get(node, largest), largest, rel_tol=1e-6)
+        return seeds if same else None
