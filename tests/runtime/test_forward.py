@@ -11,7 +11,7 @@ from torch import nn
 
 import guarded
 from guarded.recording.verdict import held_back
-from guarded.runtime import forward
+from guarded.runtime import calls
 
 GOOD, BAD = torch.ones(3), -torch.ones(3)
 
@@ -278,7 +278,7 @@ def test_a_call_whose_end_was_interrupted_does_not_swallow_later_ones(monkeypatc
 
     log = compiled(lambda x: x.log())
     with monkeypatch.context() as patch:
-        patch.setattr(forward, "_end_call", interrupt)
+        patch.setattr(calls, "_end_call", interrupt)
         with pytest.raises(KeyboardInterrupt):
             log(GOOD)
     assert fault_of(lambda: log(BAD)).op == "log"

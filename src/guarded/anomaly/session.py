@@ -26,7 +26,7 @@ from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.fault import Fault
 from guarded.options import Options
 from guarded.recording.runs import Batch, Run, Step, run_of
-from guarded.runtime import eager, forward, loss_scaling, pending
+from guarded.runtime import calls, eager, loss_scaling, pending
 from guarded.runtime.outputs import tensors_in
 
 log = logging.getLogger("guarded")
@@ -164,7 +164,7 @@ class Session(Tracer):
         starts = self._forward is None or self._forward.frame is not frame
         if starts:
             self._forward = None
-            self._step = forward.join_step()[0]
+            self._step = calls.join_step()[0]
             self._forward = _Forward(frame, dispatch.latest_node_number(), [*self.ledger.alive()])
             if not dispatch.is_module_call(frame):
                 handling = sys.exc_info()[1]
@@ -281,7 +281,7 @@ class Session(Tracer):
     def _open_step(self) -> Step:
         """Code without modules has steps too. Autograd's own thread may be the first to tell."""
         if self._step is None:
-            self._step = forward.begin_step()
+            self._step = calls.begin_step()
             self._step.thread = self._thread
         return self._step
 

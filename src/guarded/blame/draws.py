@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from guarded.recording.runs import Run
 
 
 @contextlib.contextmanager
-def rewound(states: dict[torch.device, Tensor]) -> Iterator[None]:
+def rewound(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
     """Put the generators back to these states, and leave no trace in them afterwards."""
     now = {device: generator_of(device).get_state() for device in {torch.device("cpu"), *states}}
     try:

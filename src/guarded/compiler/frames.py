@@ -39,10 +39,9 @@ def require_known_frames() -> None:
         raise unsupported("where a compiled call ends")
 
 
-def read_stack() -> Stack:
-    """Hold the frames no longer than the call."""
+def read_stack(frame: FrameType | None) -> Stack:
+    """From `frame` outwards. Hold the frames no longer than the call."""
     compiled = outermost = innermost = None
-    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         code = frame.f_code
         if code is _MODULE_CALL:

@@ -53,7 +53,7 @@ INDUCTOR = {
     "torch._inductor.graph": ["SubgraphLowering"],
     "torch._inductor.memory": [
         "compute_size_for_scheduler_buffer name_to_buf",
-        "reorder_for_peak_memory nodes name_to_buf methods",
+        "reorder_for_peak_memory name_to_buf graph_outputs methods",
         "topological_sort_bfs",
         "topological_sort_dfs nodes",
         "topological_sort_lpmf",

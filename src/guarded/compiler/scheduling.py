@@ -38,20 +38,20 @@ def ordered_as_without(added: int) -> Iterator[None]:
     """Inductor tries several orders and takes the one with the lowest peak. Keep the work for the
     last `added` outputs from tipping that choice: it weighs nothing, and runs as early as it can.
     """
-    measure, reorder = memory.compute_size_for_scheduler_buffer, memory.reorder_for_peak_memory
+    measure = memory.compute_size_for_scheduler_buffer
+    reorder: Any = memory.reorder_for_peak_memory
 
     @functools.wraps(measure)
     def sizes(buffers: dict[str, Any]) -> dict[str, tuple[int, int]]:
         return {**measure(buffers), **dict.fromkeys(_serving_only(added, buffers), (0, 0))}
 
     @functools.wraps(reorder)
-    def order(nodes: list[Any], buffers: dict[str, Any], *args: Any) -> list[Any]:
+    def order(nodes: list[Any], buffers: dict[str, Any], *rest: Any) -> list[Any]:
         ours = _serving_only(added, buffers)
-        depth_first = functools.wraps(memory.topological_sort_dfs)(
-            functools.partial(_depth_first, ours)
-        )
+        depth_first = functools.partial(_depth_first, ours)
+        functools.update_wrapper(depth_first, memory.topological_sort_dfs)
         methods = [memory.topological_sort_lpmf, memory.topological_sort_bfs, depth_first]
-        return _hoisted(reorder(_hoisted(nodes, ours), buffers, *args, methods=methods), ours)
+        return _hoisted(reorder(_hoisted(nodes, ours), buffers, *rest, methods=methods), ours)
 
     with (
         replaced(memory, "compute_size_for_scheduler_buffer", sizes),

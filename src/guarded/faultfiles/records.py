@@ -203,10 +203,10 @@ def _encode_kept(kept: Kept | None, tensors: TensorTable) -> dict[str, Any]:
 def _decode_kept(entry: dict[str, Any] | None, tensors: Sequence[Tensor]) -> Kept | None:
     if entry is None:
         return None
-    kept = Kept(values.decode(entry["inputs"], tensors, {}), 0, ())
+    kept = Kept(values.decode(entry["inputs"], tensors, {}))
     if entry["random_state"] is not None:
         state = bytearray(base64.b64decode(entry["random_state"]))
-        kept.random_states[torch.device("cpu")] = torch.frombuffer(state, dtype=torch.uint8)
+        kept.random_states = {torch.device("cpu"): torch.frombuffer(state, dtype=torch.uint8)}
     return kept
 
 

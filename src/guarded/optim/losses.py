@@ -9,7 +9,7 @@ from guarded.compiler import engine
 from guarded.optim.scalars import one_element
 from guarded.options import Options
 from guarded.recording.runs import Batch, Run, run_of
-from guarded.runtime import eager, forward, pending
+from guarded.runtime import calls, eager, pending
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -30,10 +30,10 @@ def probe_loss(loss: Any) -> Tensor:
     if sources:
         step, options = sources[0].step, sources[0].program.options
     else:
-        step, options = forward.current_step(), Options()
+        step, options = calls.current_step(), Options()
         # No forward has marked the start of this step, so this is the safe point in its stead.
         if not step.runs or step.finished:
-            step = forward.join_step()[0]
+            step = calls.join_step()[0]
     run = eager.probe_value(value, step, options, "loss")
     run.losses = [0]
     if sources:

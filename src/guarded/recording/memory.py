@@ -7,8 +7,9 @@ share an allowance that is small beside the memory of a step.
 
 import collections
 import dataclasses
+import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,33 +34,40 @@ class _Relaid:
     strides: tuple[int, ...]  # of the input, on which the graph's views rely
 
 
+def _bytes(value: Any) -> int:
+    value = value.copy if isinstance(value, _Relaid) else value
+    return value.numel() * value.element_size() if isinstance(value, Tensor) else 0
+
+
 def _restored(value: Any) -> Any:
     if isinstance(value, _Relaid):
         return value.copy.new_empty_strided(value.copy.shape, value.strides).copy_(value.copy)
     return value.clone_state() if isinstance(value, torch.Generator) else value
 
 
+class _Charge:
+    def __init__(self, account: Account, size: int) -> None:
+        self.account, self.size = account, size
+        account.total += size
+
+    def __del__(self) -> None:
+        self.account.total -= self.size
+
+
 class Kept:
-    """The inputs and random state of one run. Counts against the limit for as long as it lives."""
+    """The inputs and random state of one run. Once charged, it counts for as long as it lives."""
 
-    __slots__ = ("account", "held", "random_states", "size")
+    random_states: Mapping[torch.device, Tensor] = types.MappingProxyType({})
+    _charge: _Charge | None = None
 
-    def __init__(self, inputs: list[Any], size: int, devices: Sequence[torch.device]) -> None:
-        self.held, self.size = inputs, size
-        self.account: Account | None = None
-        self.random_states: dict[torch.device, Tensor] = {}
-        for device in devices:
-            self.random_states[device] = generator_of(device).get_state()
+    def __init__(self, inputs: list[Any], varying: Sequence[int] = ()) -> None:
+        self.held, self.varying = inputs, varying
 
     @property
     def inputs(self) -> list[Any]:
         if not any(isinstance(value, _Relaid | torch.Generator) for value in self.held):
             return self.held
         return list(map(_restored, self.held))
-
-    @inputs.setter
-    def inputs(self, values: list[Any]) -> None:
-        self.held = values
 
     def share_saved(self, program: Program, outputs: Sequence[Any]) -> None:
         """Where Inductor saved a copy of an input in another layout, keep that copy alone."""
@@ -71,24 +79,27 @@ class Kept:
     def charge(self, allowed: tuple[Account, float]) -> bool:
         """Whether there is room for it."""
         account, limit = allowed
-        if self.account is None and account.total + self.size <= limit:
-            account.total += self.size
-            self.account = account
-        return self.account is not None
+        if self._charge is None:
+            size = sum(_bytes(self.held[index]) for index in self.varying)
+            if account.total + size <= limit:
+                self._charge = _Charge(account, size)
+        return self._charge is not None
 
-    def __del__(self) -> None:
-        if self.account is not None:
-            self.account.total -= self.size
+    def copy(self, indices: Iterable[int]) -> None:
+        """For the inputs whose memory will be used again."""
+        for index in indices:
+            if isinstance(value := self.held[index], Tensor):
+                self.held[index] = value.detach().clone()
 
 
 class Loose:
     """What is kept of a run, with weak references to the memory of its activations."""
 
-    def __init__(self, kept: Kept, program: Program) -> None:
-        self.inputs, self.size = list(kept.held), kept.size
+    def __init__(self, kept: Kept) -> None:
+        self.inputs, self.varying = list(kept.held), kept.varying
         self.random_states = kept.random_states
         self.views = {}
-        for index in program.varying:
+        for index in kept.varying:
             value = self.inputs[index]
             if type(value) is Tensor and value.layout is torch.strided:
                 storage, self.inputs[index] = value.untyped_storage(), None
@@ -103,7 +114,7 @@ class Loose:
             if storage is None or storage.nbytes() != size:
                 return None
             inputs[index] = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
-        kept = Kept(inputs, self.size, ())
+        kept = Kept(inputs, self.varying)
         kept.random_states = self.random_states
         return kept
 
@@ -128,20 +139,18 @@ def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | Non
         return None
     # A backward's other inputs were saved by the forward, and its replay makes them again.
     held = [None] * len(inputs) if program.backward else list(inputs)
-    size = 0
     for index in program.varying:
         value = held[index] = inputs[index]
         if isinstance(value, Tensor):
-            size += value.numel() * value.element_size()
             if value.requires_grad:
                 held[index] = value.detach()  # the autograd graph will hold this record
         elif type(value) is torch.Generator:
             held[index] = value.clone_state()  # a replay must not advance the real one
-    kept = Kept(held, size, program.random_devices)
+    kept = Kept(held, program.varying)
+    if program.random_devices:
+        kept.random_states = {d: generator_of(d).get_state() for d in program.random_devices}
     if limit is not None or program.recycles_outputs:
         if not kept.charge(allowance(program, step_bytes)):
             return None
-        for index in program.varying if program.recycles_outputs else ():
-            if isinstance(value := held[index], Tensor):
-                held[index] = value.clone()
+        kept.copy(program.varying if program.recycles_outputs else ())
     return kept

@@ -140,7 +140,7 @@ class Run:
     def hold_loosely(self, step_bytes: int) -> None:
         """Checkpointing and offloading exist to free activations: hold large ones weakly."""
         if self.kept is not None and not self.kept.charge(allowance(self.program, step_bytes)):
-            self.loose, self.kept = Loose(self.kept, self.program), None
+            self.loose, self.kept = Loose(self.kept), None
             self.step.has_loose = True
 
     def _matters(self, probe: Probe, value: float) -> bool:

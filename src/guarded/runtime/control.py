@@ -3,7 +3,7 @@
 import torch
 
 from guarded.compiler import engine
-from guarded.runtime import backward, forward, fused_norms, pending
+from guarded.runtime import backward, calls, fused_norms, pending
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -32,4 +32,4 @@ def reset() -> None:
     backward.forget()
     pending.forget()
     fused_norms.forget()
-    forward.restart()
+    calls.restart()

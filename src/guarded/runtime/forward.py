@@ -1,6 +1,5 @@
-"""Record forward runs, and gather those of one compiled call into a batch."""
+"""Record the runs of forward graphs."""
 
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -13,61 +12,19 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from guarded.compiler import compiled_autograd, engine, frames
-from guarded.passes.values import can_be_non_finite
 from guarded.recording.memory import keep
 from guarded.recording.program import Program
-from guarded.recording.runs import RECORD, Batch, Link, Run, Step, are_clean, run_of
-from guarded.runtime import backward, eager, pending
-from guarded.runtime.outputs import take_verdict, tensors_in, tensors_of_result
-
-
-class _Call:
-    """An outermost compiled call, with all the graphs between its breaks."""
-
-    __slots__ = ("frame", "given", "handling", "recomputes", "root", "runs", "step")
-
-    frame: FrameType | None  # None if the call ends with its graph, as without Dynamo
-    given: set[int]  # ids of the tensors that the outermost forward was called with
-    handling: BaseException | None  # the error being handled when it began
-    recomputes: bool
-    root: "ref[torch.nn.Module] | None"
-    runs: list[Run]
-    step: Step
+from guarded.recording.runs import RECORD, Link, Run, run_of
+from guarded.runtime import backward, calls
+from guarded.runtime.outputs import take_verdict
 
 
 class _Thread(threading.local):
-    call: _Call | None = None
-    step: Step | None = None
-    arguments: Sequence[Any] | None = None  # of the graph that is about to run
+    # Of the graph that is about to run: its arguments, and the frame that called it.
+    entered: tuple[Sequence[Any], FrameType] | None = None
 
 
 _thread = _Thread()
-_numbers = itertools.count()
-_latest = Step(0, threading.get_ident())  # a recomputation may run on one of autograd's threads
-
-
-def restart() -> None:
-    global _numbers
-    _numbers = itertools.count()
-    _thread.step = None
-
-
-def current_step() -> Step:
-    return _thread.step or begin_step()
-
-
-def begin_step() -> Step:
-    global _latest
-    _latest = _thread.step = Step(next(_numbers), threading.get_ident())
-    return _latest
-
-
-def join_step() -> tuple[Step, torch.nn.Module | None, bool]:
-    """For probes outside a graph: the step, the outermost module, and whether a compiled call is
-    under way. At the start of an outermost forward this is a safe point."""
-    compiled_call, outermost, _ = frames.read_stack()
-    call = _join_call(compiled_call, outermost)
-    return call.step, call.root() if call.root else None, call.frame is not None
 
 
 def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> Callable[..., Any]:
@@ -79,46 +36,41 @@ def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> C
 
     @frames.never_traced
     def guarded_graph(*arguments: Any) -> Any:
-        _thread.arguments = arguments + held
+        _thread.entered = arguments + held, sys._getframe(1)
         try:
             results = compiled(*arguments)
-            ran = _thread.arguments is None  # not when DDP's splitter asks for fake results
+            ran = _thread.entered is None  # not when DDP's splitter asks for fake results
         finally:
-            _thread.arguments = None
-        call = _thread.call
-        if ran and call is not None and call.runs and isinstance(results, (list, tuple)):
-            call.runs[-1].outputs = [ref(r) if isinstance(r, Tensor) else None for r in results]
+            _thread.entered = None
+        if ran and isinstance(results, (list, tuple)):
+            calls.note_outputs(results)
         return results
 
     return guarded_graph
 
 
 def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any]) -> Any:
-    state = list(_thread.arguments or inputs)
-    _thread.arguments = None
-    compiled_call, outermost, innermost = frames.read_stack()
-    call = _join_call(compiled_call, outermost)
+    arguments, caller = _thread.entered or (tuple(inputs), sys._getframe(1))
+    _thread.entered = None
+    compiled_call, outermost, innermost = frames.read_stack(caller)
+    call = calls.join(compiled_call, outermost)
     step = call.step
     step.bytes += program.footprint
-    run = Run(program, step, keep(program, inputs, step.bytes), None, None, state)
+    run = Run(program, step, keep(program, inputs, step.bytes))
     run.root = call.root
     if innermost is not None:
         run.module = ref(frames.module_of(innermost))
-    _link_arguments(run, state, call)
     if program.trains:
-        context, depth = frames.forward_context(program.context_depth)
-        if depth != program.context_depth:
-            program.context_depth = depth
-            compiled_autograd.on_capture(context, backward.taken_by_compiled_autograd)
-        setattr(context, RECORD, run)
-        run.context = ref(context)
-        step.anchor = step.anchor or run.context
+        _hang_on_autograd(run)
 
     outputs = take_verdict(run, compiled(inputs))
 
     step.runs.append(ref(run))
     call.runs.append(run)
     clean = run.verdict is None or run.verdict.clean
+    # Blame never leads into a graph whose results were all probed and found finite.
+    if not clean or program.trains or program.signature.updates:
+        _link_arguments(run, arguments, call)
     if not clean and run.arrived() and run.is_unusual():
         step.suspicious = True
     if not step.suspicious:
@@ -132,48 +84,24 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
         elif clean or program.graph_break or not run.arrived():  # else its result may be a fault
             run.await_verdict(step.bytes)
     if call.frame is None:
-        _end_bare_graph(call, run, outputs)
+        calls.end_bare_graph(call, run, outputs)
     return outputs
 
 
-def _join_call(frame: FrameType | None, outermost: FrameType | None) -> _Call:
-    call = _thread.call
-    if call is not None:
-        if call.frame is frame:
-            return call
-        _thread.call = call.frame = None  # an interrupt kept it from ending
-        _submit(call, trains=True)
-    call = _Call()
-    entry = outermost or frame
-    first, root, given = (True, None, []) if entry is None else frames.visit(entry)
-    call.recomputes = engine.backward_id() != -1
-    if call.recomputes:
-        backward.join()
-        asking = run_of(engine.current_node())
-        call.step = _latest if asking is None else asking.step
-        call.step.take_hold()  # a checkpoint lets go of its inputs once it has recomputed
-    elif first:
-        if backward.unfinished or not pending.is_idle():
-            backward.close_abandoned()
-            pending.age()
-            pending.safe_point(threading.get_ident())
-        step = _thread.step
-        # A forward that was dropped without a backward has ended its step too.
-        if step is None or step.finished or (step.anchor and step.anchor() is None):
-            step = begin_step()
-        call.step = step
-    else:
-        call.step = current_step()
-    call.frame, call.runs, call.handling = frame, [], sys.exc_info()[1]
-    call.root = None if root is None else ref(root)
-    call.given = set(map(id, tensors_in(given)))
-    if frame is not None:
-        frames.on_return(frame, _end_call)
-        _thread.call = call
-    return call
+def _hang_on_autograd(run: Run) -> None:
+    """The record then lives exactly as long as its backward can still run."""
+    program = run.program
+    context, depth = frames.forward_context(program.context_depth)
+    if depth != program.context_depth:
+        program.context_depth = depth
+        compiled_autograd.on_capture(context, backward.taken_by_compiled_autograd)
+    setattr(context, RECORD, run)
+    run.context = ref(context)
+    run.step.anchor = run.step.anchor or run.context
 
 
-def _link_arguments(run: Run, state: list[Any], call: _Call) -> None:
+def _link_arguments(run: Run, arguments: Sequence[Any], call: calls.Call) -> None:
+    state = run.state = list(arguments)
     for index in run.program.activations:
         value = state[index]
         grad_fn = value.grad_fn
@@ -183,115 +111,3 @@ def _link_arguments(run: Run, state: list[Any], call: _Call) -> None:
         # The inputs of a recomputation look like leaves, but their gradients travel on.
         if grad_fn is not None or not value.requires_grad or call.recomputes:
             state[index] = None
-
-
-def _end_call() -> None:
-    call, _thread.call = _thread.call, None
-    if call is None or call.frame is None:
-        return
-    frame, failed = call.frame, sys.exc_info()[1] is not call.handling
-    call.frame = call.handling = None
-    if not call.runs:
-        return
-    if failed or call.recomputes or engine.in_function_forward():
-        _submit(call, trains=True)
-        return
-    result = frames.result_of(frame)
-    results = _surviving(call.runs) if result is frames.UNKNOWN else tensors_of_result(result)
-    trains = False
-    for value in results:
-        if value.requires_grad:
-            trains = True
-            if value.numel() == 1 and not value.is_meta:
-                _declare_loss(call, value)
-    if trains:
-        _submit(call, trains=True)
-        return
-    _declare_finals(call, results)
-    had_backward = awaits_backward = False
-    for run in call.runs:
-        had_backward |= run.had_backward
-        awaits_backward |= run.program.trains and not run.had_backward
-    _submit(call, trains=had_backward or awaits_backward)
-    if not awaits_backward:
-        call.step.finished = True
-        pending.safe_point(call.step.thread)
-
-
-def _end_bare_graph(call: _Call, run: Run, outputs: Sequence[Any]) -> None:
-    results = sorted(run.program.probed_results)
-    if run.program.trains:
-        positions = run.program.result_positions
-        run.losses = [index for index in results if outputs[positions[index]].numel() == 1]
-        call.step.finished = call.step.finished or bool(run.losses)
-    else:
-        run.finals = results
-        call.step.finished = True
-    _submit(call, trains=run.program.trains)
-    if not run.program.trains and not call.recomputes:
-        pending.safe_point(call.step.thread)
-
-
-def _declare_loss(call: _Call, value: Tensor) -> None:
-    reference = ref(value)
-    for run in reversed(call.runs):
-        for index in run.program.probed_results if run.outputs else ():
-            if run.outputs[index] is reference:
-                run.losses = [*run.losses, index]
-                call.step.finished = True
-                return
-    _probe_eager_result(call, value).losses = [0]
-    call.step.finished = True
-
-
-def _declare_finals(call: _Call, values: list[Tensor]) -> None:
-    left = {id(value): value for value in values}
-    for run in reversed(call.runs):
-        outputs = run.outputs
-        probed = run.program.probed_results if outputs else ()
-        run.finals = [
-            i for i in probed if (r := outputs[i]) and left.pop(id(r()), None) is not None
-        ]
-    for value in left.values():
-        if can_be_non_finite(value) and not value.is_meta:
-            _probe_eager_result(call, value).finals = [0]
-
-
-def _probe_eager_result(call: _Call, value: Tensor) -> Run:
-    last = call.runs[-1]
-    run = eager.probe_value(value, call.step, last.program.options, "result")
-    run.root, run.module = last.root, last.module
-    call.runs.append(run)
-    return run
-
-
-def _submit(call: _Call, trains: bool) -> None:
-    runs = call.runs
-    if len(runs) > 1:
-        companions = [run for run in runs if not run.program.trains]
-        for run in runs:
-            run.companions = companions if run.program.trains else ()
-    if are_clean(runs) and (not trains or pending.is_idle()):
-        return
-    if any(run.losses or run.finals or run.program.updates_state for run in runs):
-        pending.submit(Batch(runs, trains=trains))
-
-
-def _surviving(runs: list[Run]) -> list[Tensor]:
-    """Where torch does not show a call's result: the outputs that the user's code still holds."""
-    references = [r for run in runs[:-1] for r in run.outputs if r and _is_held(r, runs)]
-    references += filter(None, runs[-1].outputs)
-    values = [value for reference in references if (value := reference()) is not None]
-    # `self.total += x` hands the buffer back, to be stored again.
-    state = {id(value) for run in runs if run.program.signature.updates for value in run.state}
-    return [value for value in values if id(value) not in state]
-
-
-def _is_held(reference: "ref[Tensor]", runs: list[Run]) -> bool:
-    """Whether anyone holds a tensor but autograd and the records of these runs."""
-    holders = sys.getrefcount(reference()) - 1
-    value: Any = reference()
-    if value is None:
-        return False
-    ours = sum(list(map(id, run.kept.held)).count(id(value)) for run in runs if run.kept)
-    return holders > ours + int(value._use_count() > 1)  # C++ holders share one reference

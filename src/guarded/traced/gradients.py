@@ -71,13 +71,11 @@ def enter(forward: TracedRun, tangents: Sequence[Tensor | None]) -> None:
     forward.retained = engine.retains_graph()
     run = Run(_programs(forward.source, 0)[1], forward.step, None, forward)
     if forward.kept is not None:
-        run.kept = Kept(
-            [], sum(t.numel() * t.element_size() for t in tangents if t is not None), ()
-        )
+        run.kept = Kept(list(tangents), range(len(tangents)))
         if forward.program.options.replay_bytes is not None:
             run.await_verdict(forward.step.bytes)
     if run.kept is not None:  # copies, since autograd and compilers use this memory again
-        run.kept.inputs = [None if t is None else t.detach().clone() for t in tangents]
+        run.kept.copy(range(len(tangents)))
     join(forward.step.thread).passed.append(run)
 
 

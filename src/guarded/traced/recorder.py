@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from guarded.compiler import engine, frames
 from guarded.recording.memory import keep
 from guarded.recording.runs import RECORD, Batch
 from guarded.recording.verdict import Verdict
-from guarded.runtime import forward, pending
+from guarded.runtime import calls, pending
 from guarded.traced import gradients
 from guarded.traced.runs import TracedRun
 from guarded.traced.source import source_of
@@ -53,7 +54,7 @@ def begin(
     kinds: str,
     autocast: torch.dtype | None,
 ) -> Tensor:
-    source, (step, root, _) = source_of(key), forward.join_step()
+    source, (step, root, _) = source_of(key), calls.join_step()
     streams: dict[str, Iterator[Any]] = {"i": iter(integers), "f": iter(floats)}
     streams["t"] = streams["g"] = iter(tensors)
     values = [next(streams[kind]) if kind in streams else _CONSTANTS[kind] for kind in kinds]
@@ -108,7 +109,7 @@ def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> 
         pending.submit(Batch([run], backward=source.has_gradients, trains=not ends_step))
     if ends_step:
         safe_point = functools.partial(pending.safe_point, step.thread)
-        compiled_call = frames.read_stack()[0]
+        compiled_call = frames.read_stack(sys._getframe())[0]
         if compiled_call is None:
             safe_point()
         else:
@@ -119,7 +120,7 @@ def enter_backward(key: str, ticket: Tensor, tangents: list[Tensor | None]) -> N
     source = source_of(key)
     run = getattr(ticket.untyped_storage(), RECORD, None)
     if run is None:
-        run = TracedRun(source.programs[True], forward.current_step(), None, source=source)
+        run = TracedRun(source.programs[True], calls.current_step(), None, source=source)
         run.caveat = "a hook on saved tensors has dropped the record of the forward"
     gradients.enter(run, tangents)
 
@@ -131,7 +132,5 @@ def _keep(run: TracedRun, values: list[Any], fleeting: Sequence[int]) -> None:
     given_bytes = sum(v.numel() * v.element_size() for v in values if isinstance(v, Tensor))
     run.step.bytes += max(program.footprint, given_bytes)  # a symbolic trace has no footprint
     run.kept = keep(program, values, run.step.bytes)
-    for index in set(fleeting) if run.kept is not None else ():
-        assert run.kept is not None
-        if isinstance(values[index], Tensor):
-            run.kept.inputs[index] = values[index].detach().clone()
+    if run.kept is not None:
+        run.kept.copy(set(fleeting))

@@ -23,7 +23,7 @@ from guarded.passes.plan import Role
 from guarded.recording.program import Place, Program
 from guarded.recording.runs import Batch, Step
 from guarded.recording.verdict import Verdict
-from guarded.runtime import backward, forward, pending
+from guarded.runtime import backward, calls, pending
 from guarded.watching import features, sharding
 from guarded.watching.features import Layout
 from guarded.watching.gate import Gate
@@ -48,7 +48,7 @@ class _Call:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
     """The safe point comes before the module starts any collective."""
-    forward.join_step()
+    calls.join_step()
 
 
 class Watch:
@@ -76,7 +76,7 @@ class Watch:
     ) -> Any:
         if any(isinstance(value, torch.fx.Proxy) for value in (result, *args, *kwargs.values())):
             return result  # it is being traced, as TorchRec's pipelines do
-        step, root, in_compiled_call = forward.join_step()
+        step, root, in_compiled_call = calls.join_step()
         is_last = root is module or not torch.is_grad_enabled()
         is_final = is_last and not (
             in_compiled_call or engine.in_function_forward() or engine.in_backward()
