@@ -63,16 +63,21 @@ def clip_grad_norm_(
         raise ValueError(f"max_norm must be 0 or more, not {max_norm}")
     with torch.no_grad():
         total, gradients = _total(parameters, norm_type, error_if_nonfinite, process_group)
-        multiply_(gradients, clip_factor(total, max_norm))
+        multiply_(gradients, excess(total, max_norm, is_non_finite(total)).reciprocal())
         return _as_result(total, gradients)
 
 
-def clip_factor(total: Tensor, max_norm: float | Tensor) -> Tensor:
-    """1 where the norm is small enough, and also where it is not finite."""
+def is_non_finite(value: Tensor) -> Tensor:
+    """In two operators that a lazy device keeps."""
+    return value * 0 != 0
+
+
+def excess(total: Tensor, max_norm: float | Tensor, non_finite: Tensor) -> Tensor:
+    """What to divide the gradients by: 1 if their norm is small enough, or is not finite."""
     if isinstance(max_norm, Tensor):
         max_norm = max_norm.to(total.device, non_blocking=max_norm.is_cpu)
-    factor = (max_norm / (total + _EPSILON)).clamp(max=1.0)
-    return factor.masked_fill(total * 0 != 0, 1)  # `where` would leave a lazy device
+    # Not `where`, which would leave a lazy device.
+    return ((total + _EPSILON) / max_norm).clamp(min=1.0).masked_fill_(non_finite, 1)
 
 
 def multiply_(gradients: Sequence[Tensor], factor: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Decide on the device whether a step is taken, and by how much its gradients are scaled."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from guarded.optim import layouts, norms, sharing
-from guarded.optim.clipping import clip_factor
+from guarded.optim.clipping import excess, is_non_finite
 from guarded.optim.evidence import NEVER, Evidence, Sign
 from guarded.optim.ownership import Holdings
 from guarded.optim.reuse import reusable_norms
@@ -94,7 +93,8 @@ class Decider:
             layouts.reduce_partial(parameters)
         if self.head.device != device:
             self.head = self.head.to(device, widest_dtype(device), non_blocking=self.head.is_cpu)
-        skipped, in_a_row, faults = self.head[2:5].unbind()
+        counts = self.head[2:5]
+        _, in_a_row, faults = counts.unbind()
 
         each, judged = self._norms(settings, batches, scaling, device)
         seen = self._evidence.first_seen(batches, self._holdings.ids, scaling.assumed, device)
@@ -124,17 +124,20 @@ class Decider:
             stop, held, certain, suspect = (extras[:4] > 0).unbind()
             tickets = [extras[4:]]
 
-        bad = ~(total < math.inf) if stop is None else stop | ~(total < math.inf)
+        non_finite = is_non_finite(total)
+        bad = non_finite if stop is None else stop | non_finite
         skip = bad if held is None else bad | held
         certain, suspect = (bad if flag is None else bad & flag for flag in (certain, suspect))
         divisor = scaling.in_gradients
         if settings.max_norm is None:
             clip = torch.ones_like(total)
         else:
-            clip = clip_factor(total, settings.max_norm)
-            divisor = clip.reciprocal() if divisor is None else divisor / clip
-        counts = skipped + skip, (in_a_row + 1) * bad, faults + suspect
-        head = [torch.stack([total, clip, *counts]), torch.stack([skip, bad, suspect, certain])]
+            over = excess(total, settings.max_norm, non_finite)
+            clip, divisor = over.reciprocal(), over if divisor is None else divisor * over
+        # On a GPU each operator is a launch, and a `cat` of several dtypes is one for each part.
+        marks = torch.stack([skip, bad, suspect, certain]).to(total.dtype)
+        skipped, in_a_row, faults = (counts + marks[:3]).split(1)
+        head = [total[None], clip[None], skipped, in_a_row * bad, faults, marks]
         verdict = Verdict(torch.cat([*head, *tickets, each]))
         return Decision(verdict, skip, divisor, judged, batches, layout and layout.group)
 
@@ -172,7 +175,7 @@ def _is_incurable(in_a_row: Tensor, scale: Tensor | None) -> Tensor:
 
 
 def _claims(each: Tensor, seen: Tensor | None, no: Tensor) -> Tensor:
-    has = ~(each < math.inf).all()
+    has = is_non_finite(each).any()
     if seen is None:
         return torch.stack([has, no, no])
     made = seen[Sign.OWN] < seen[Sign.RECEIVED]

@@ -98,21 +98,28 @@ def _norms_of_alike(tensors: list[Tensor], p: float) -> Tensor:
     if first.dtype in _NARROW and first.is_cuda and p in (1, 2):
         return torch.stack(torch._foreach_norm(tensors, p, dtype=torch.float64))
     if first.dtype in _NARROW and first.is_cpu and p == 2:
-        norms = torch.stack([_norm_by_rows(tensor) for tensor in tensors])
+        norms = _norms_by_rows(tensors)
         if _SMALLEST_SAFE_NORM < sum(norms.tolist()) < math.inf:  # on the CPU, a read is no wait
             return norms
     return torch.stack([norm_of(tensor, p) for tensor in tensors])
 
 
-def _norm_by_rows(tensor: Tensor) -> Tensor:
-    """One pass at the speed of memory: short rows in float32, and their total in float64."""
+def _norms_by_rows(tensors: list[Tensor]) -> Tensor:
+    """One pass at the speed of memory: short rows in float32, and all their totals in float64."""
+    terms = [_terms(tensor) for tensor in tensors]
+    squares = torch.cat(terms).double().square_()
+    lengths = torch.tensor([some.shape[0] for some in terms], device=squares.device)
+    return torch.segment_reduce(squares, "sum", lengths=lengths, unsafe=True, initial=0).sqrt_()
+
+
+def _terms(tensor: Tensor) -> Tensor:
+    """A short vector with the same norm."""
     size = tensor.numel()
-    if size > 4 * _ROW:
-        if not tensor.is_contiguous():
-            tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-        rest = size % _ROW
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    if size <= 4 * _ROW:
+        return tensor if tensor.dim() == 1 else tensor.reshape(-1)
+    if rest := size % _ROW:
         flat = tensor.reshape(-1)
-        body = flat[: size - rest] if rest else flat
-        rows = vector_norm(body.view(-1, _ROW), dim=1, dtype=torch.float32)
-        tensor = torch.cat([rows, flat[size - rest :].float()]) if rest else rows
-    return vector_norm(tensor, dtype=torch.float64)  # type: ignore[no-any-return]
+        return torch.cat([_terms(flat[:-rest]), flat[-rest:]])
+    return vector_norm(tensor.reshape(-1, _ROW), dim=1, dtype=torch.float32)  # type: ignore[no-any-return]
