@@ -406,7 +406,8 @@ class Dropper(nn.Module):
         pytest.param("inductor", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_replay_draws_the_same_dropout_mask(inner, device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_replay_draws_the_same_dropout_mask(inner, device, dtype):
     def loss_and_count(x):
         total = F.dropout(x.abs() + 1, 0.5).sum(-1)
         return total.log().mean(), (total == 0).sum()
@@ -414,7 +415,8 @@ def test_replay_draws_the_same_dropout_mask(inner, device):
     found = []
     model = compiled(loss_and_count, inner, on_fault=found.append)
     for _ in range(3):
-        loss, empty_rows = model(torch.randn(2048, 3, device=device, requires_grad=True))
+        x = torch.randn(8192, 3, device=device, dtype=dtype, requires_grad=True)
+        loss, empty_rows = model(x)
         loss.backward()
         guarded.check()
         assert (found[-1].op, found[-1].exact) == ("log", True)

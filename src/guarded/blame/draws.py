@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from guarded.compiler.randomness import SEEDS, STAND_INS
+from guarded.passes.operators import name_of
+from guarded.passes.values import dtype_of
 from guarded.recording.memory import generator_of
 from guarded.recording.runs import Run
 
@@ -24,6 +26,15 @@ def rewound(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
     finally:
         for device, state in now.items():
             generator_of(device).set_state(state)
+
+
+def is_rounded_only_on_paper(node: Node) -> bool:
+    """Whether a node casts random numbers for a mask, which a kernel compares as drawn."""
+    return (
+        name_of(node.target) == "convert_element_type"
+        and name_of(node.all_input_nodes[0].target) == "inductor_random"
+        and all(dtype_of(user) is torch.bool for user in node.users)
+    )
 
 
 class Seeds:

@@ -148,6 +148,8 @@ class Replay(Interpreter):
             return seeds
         if node.target in STAND_INS:
             return STAND_INS[node.target](*args, **kwargs)
+        if draws.is_rounded_only_on_paper(node):
+            return args[0]
         if self.assumptions.unrounded:
             args, kwargs = self._as_fused(node, args, kwargs)
         if node.op == "call_module":
