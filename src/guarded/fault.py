@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import linecache
+import math
 import os
 from typing import Any, Literal
 
@@ -55,8 +56,8 @@ class Fault:
     def __str__(self) -> str:
         rows = []
         if self.module is not None and (self.module or self.module_type):
-            kind_of_module = f" ({self.module_type})" if self.module_type else ""
-            rows.append(("module", f"{self.module or 'the model itself'}{kind_of_module}"))
+            of_type = f" ({self.module_type})" if self.module_type else ""
+            rows.append(("module", f"{self.module or 'the model itself'}{of_type}"))
         if not self.exact and len(self.suspects) > 1:
             shown = self.suspects[:_MOST_SUSPECTS_SHOWN]
             rows += [("suspects", self._source(*place)) for place in shown]
@@ -73,9 +74,7 @@ class Fault:
     def _source(self, file: str, line: int) -> str:
         kept = [text for *place, text in self.source_lines if place == [file, line]]
         text = kept[0] if kept else linecache.getline(file, line)
-        with contextlib.suppress(OSError):  # the working directory may be gone
-            file = file.removeprefix(os.getcwd() + os.sep)
-        return f"{file}:{line}   {text.strip()}".rstrip()
+        return f"{short_path(file)}:{line}   {text.strip()}".rstrip()
 
     def _headline(self) -> str:
         likely = "" if self.exact else "probably "
@@ -106,3 +105,19 @@ class NonFiniteError(RuntimeError):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault)
         self.fault = fault
+
+
+def kind_of(reading: float) -> Kind:
+    return "nan" if math.isnan(reading) else "inf"
+
+
+def places_of(fault: Fault) -> list[tuple[str, int]]:
+    """Its own source line, then those of the other suspects."""
+    own = [(fault.file, fault.line)] if fault.file and fault.line else []
+    return list(dict.fromkeys([*own, *fault.suspects]))
+
+
+def short_path(file: str) -> str:
+    with contextlib.suppress(OSError):  # the working directory may be gone
+        file = file.removeprefix(os.getcwd() + os.sep)
+    return file

@@ -35,9 +35,8 @@ class ModuleNames:
     def learn(self, root: nn.Module) -> None:
         """Name all that `root` holds: under its own name, if it is part of a known model."""
         root = frames.uncompiled(root)
-        for reference in names._registered if root not in self._names else ():
-            if (model := reference()) is not None:
-                self._learn(model, "")
+        for model in reversed(names.models()) if root not in self._names else ():
+            self._learn(model, "")
         self._learn(root, self.of(root) or "")
 
     def _learn(self, root: nn.Module, prefix: str) -> None:

@@ -14,8 +14,6 @@ from guarded.fault import Fault
 
 log = logging.getLogger("guarded")
 
-_MOST_STOPS_SHOWN = 6
-
 
 def fault_behind(mark: Mark, reached: str, epoch: int) -> Fault:
     """Never fails: if blame does, the fault is reported without it."""
@@ -25,7 +23,7 @@ def fault_behind(mark: Mark, reached: str, epoch: int) -> Fault:
         log.exception("guarded found a fault but failed to find its origin")
         return Fault(
             phase="outside",
-            kind="nan" if mark.codes.max() == marks.NAN else "inf",
+            kind=mark.kind,
             details=(("reached", reached), ("note", f"finding the origin failed: {error!r}")),
         )
 
@@ -103,12 +101,4 @@ def _mask_place(mask: Mark) -> str:
 
 def _path_row(path: Sequence[Mark]) -> Rows:
     modules = list(dict.fromkeys(filter(None, (mark.site.scene.module for mark in path))))
-    if len(modules) > _MOST_STOPS_SHOWN:
-        modules[_MOST_STOPS_SHOWN - 2 : -1] = ["..."]
-    return [("path", " > ".join(modules))] if len(modules) > 1 else []
-
-
-def gradients_reached(names: Sequence[str]) -> str:
-    if len(names) == 1:
-        return f"the gradient of {names[0]}"
-    return f"the gradients of {len(names)} parameters, first {names[0]}"
+    return advice.path_rows(modules, str)

@@ -19,12 +19,13 @@ from guarded.anomaly.events import Event, Scene
 from guarded.anomaly.leaves import LeafHooks
 from guarded.anomaly.tracer import Tracer
 from guarded.anomaly.variables import user_place
-from guarded.blame import marks
+from guarded.blame import advice, marks, names
 from guarded.blame.marks import Mark
 from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.fault import Fault
 from guarded.options import Options
+from guarded.passes.uninitialised import FILLINGS
 from guarded.recording.runs import Batch, Run, Step, run_of
 from guarded.runtime import calls, eager, loss_scaling, pending
 from guarded.runtime.outputs import tensors_in
@@ -82,7 +83,7 @@ class Session(Tracer):
 
     def use(self, options: Options) -> None:
         self.options = options
-        self.garbage = {None: None, "nan": math.nan, "zero": 0.0}[options.uninitialised]
+        self.garbage = FILLINGS[options.uninitialised] if options.uninitialised else None
 
     def scene(self, callers: Callers) -> Scene:
         for frame in callers.modules():
@@ -239,7 +240,7 @@ class Session(Tracer):
         for dense in dense_parts(leaf)[:1] if name is None else ():
             label = self.ledger.label_of(dense)
             name = (label and label.name) or self.variable(dense, self._seeded_by)
-        return name or f"a tensor of shape {list(leaf.shape)}"
+        return name or names.unnamed(leaf)
 
     def _end_backward(self) -> None:
         backward, self._backward = self._backward, None
@@ -263,7 +264,7 @@ class Session(Tracer):
             return
         if self._step is not None and self._step is self._faulty:
             return
-        reached = report.gradients_reached([name for name, _ in bad])
+        reached = advice.gradients_reached(bad[0][0], len(bad))
         with dispatch.unobserved():
             fault = report.fault_behind(bad[0][1], reached, self.ledger.epoch)
         if fault.file is None and backward.compiled:

@@ -17,6 +17,7 @@ from guarded.blame import advice, marks
 from guarded.blame.marks import Mark
 from guarded.compiler import dispatch, engine
 from guarded.compiler.dispatch import Callers, dense_parts
+from guarded.passes.graphs import written_arguments
 from guarded.passes.operators import UNKNOWN, Form, Risk, name_of, public_name, rule_for
 from guarded.passes.values import can_be_non_finite
 from guarded.recording.runs import run_of
@@ -100,7 +101,7 @@ class _Call:
         self.tracer, self.op, self.args, self.kwargs = tracer, op, args, kwargs
         self.name, self.rule, self.callers = name_of(op), rule_for(op), dispatch.callers()
         self.tensors = _floating((args, kwargs))
-        self.written = _floating(_written(op, args, kwargs))
+        self.written = _floating(written_arguments(op, args, kwargs))
         self.is_risky = self.rule.risk is Risk.DOMAIN and self.rule is not UNKNOWN
         self.forward: Forward | None = None
         self.marks: dict[int, Mark | None] = {}  # by id of an operand
@@ -173,7 +174,7 @@ class _Call:
         mark.masks, mark.is_complex = self.rule.risk is Risk.MASK, dense.is_complex()
         mark.mask_like = self.name == "log" and marks.is_mask_like(dense)
         mark.site = self._event(mark, operands)
-        tracer.revise(mark.site, "nan" if codes.max() == marks.NAN else "inf")
+        tracer.revise(mark.site, mark.kind)
         tracer.ledger.write(dense, mark)
         tracer.latest = mark
 
@@ -192,14 +193,13 @@ class _Call:
                 inputs = forward.inputs() if forward else []
         if self.rule.form is Form.UNINITIALISED:
             event.op = "empty"
-            event.why = "uninitialised memory is read before it is written; use zeros, or fill it"
+            event.why = advice.UNINITIALISED
         elif self.rule.form is Form.WAIT:
-            event.phase, event.why = "outside", "this rank received it from another"
+            event.phase, event.why = "outside", advice.RECEIVED
         elif not any(operand.codes.min() == marks.NAN for operand in mark.operands()):
             own = [] if self.rule.form is Form.CONSTANT else self._inputs(operands)
-            kind = "nan" if mark.codes.max() == marks.NAN else "inf"
             event.rows = advice.input_rows(inputs or own)
-            event.why = advice.why(event.phase, event.op, kind, inputs or own)
+            event.why = advice.why(event.phase, event.op, mark.kind, inputs or own)
             if any(isinstance(leaf, float) and math.isnan(leaf) for leaf in mark.leaves):
                 event.why = "it was given a Python number that is NaN, perhaps from `.item()`"
         return event
@@ -264,15 +264,6 @@ def _floating(values: Any) -> list[Tensor]:
 
 def _picked(args: Sequence[Any], index: int) -> tuple[Any, ...]:
     return tuple(arg[index] if isinstance(arg, list | tuple) else arg for arg in args)
-
-
-def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    arguments = op._schema.arguments if hasattr(op, "_schema") else ()
-    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    names = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
-    if name_of(op).endswith("batch_norm") and given.get("training"):
-        names += ["running_mean", "running_var"]  # their schemas do not say so
-    return [given.get(name) for name in names]
 
 
 def _operator_of(node: Any) -> str:

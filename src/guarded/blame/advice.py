@@ -1,6 +1,7 @@
-"""The rows of a report that describe values: their ranges, and why an operator failed on them."""
+"""The rows of a report that describe values: their ranges, their way, and why they went bad."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -8,7 +9,10 @@ from torch import Tensor
 from guarded.passes.operators import public_name
 from guarded.passes.readings import real_elements
 
+MOST_STOPS_SHOWN = 6
 _MOST_INPUTS_SHOWN = 4
+
+Stop = TypeVar("Stop")
 
 _LOG = "log is -inf at 0 and NaN below it; clamp its input, or use log_softmax or logsigmoid"
 _EXP = "exp overflows above 88.7 (11.1 in float16); clamp its input, or work with logarithms"
@@ -17,6 +21,9 @@ _SOFTMAX = "a row holds nothing but -inf, or holds +inf; leave one position of e
 _NOT_DEFINITE = "the matrix is not positive definite; add a multiple of the identity"
 _FLOAT16 = "float16 ends at 65504; scale down earlier, or compute this in bfloat16 or float32"
 _INF_TIMES_0 = "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
+UNINITIALISED = "uninitialised memory is read before it is written; use zeros, or fill it"
+RECEIVED = "this rank received it from another"
+LOOK_INSIDE = "guarded.detect_anomaly() looks inside such code"
 MASKED_TOO_LATE = (
     "the loss drops it, but the backward multiplies it by 0; replace it before the first operator"
 )
@@ -94,6 +101,24 @@ def why(phase: str, op: str | None, kind: str, inputs: Sequence[tuple[str, Tenso
     if kind == "inf" and (op == "to" or any(v.dtype is torch.float16 for _, v in inputs)):
         return _FLOAT16
     return _INF_TIMES_0 if masked or (op == "mul" and kind == "nan" and inputs) else None
+
+
+def gradients_reached(first: str, count: int) -> str:
+    if count == 1:
+        return f"the gradient of {first}"
+    return f"the gradients of {count} parameters, first {first}"
+
+
+def path_rows(
+    stops: Sequence[Stop], module_of: Callable[[Stop], str | None]
+) -> list[tuple[str, str]]:
+    """The modules that a value went through. Of a long way, the first few and the last."""
+    if len(stops) <= MOST_STOPS_SHOWN:
+        modules = list(map(module_of, stops))
+    else:
+        modules = [*map(module_of, stops[: MOST_STOPS_SHOWN - 2]), "...", module_of(stops[-1])]
+    shown = list(dict.fromkeys(filter(None, modules)))
+    return [("path", " > ".join(shown))] if len(shown) > 1 else []
 
 
 def input_rows(inputs: Sequence[tuple[str, Tensor]]) -> list[tuple[str, str]]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,17 +14,17 @@ from guarded.blame.exact import exact_origin
 from guarded.blame.links import Site
 from guarded.blame.marks import codes_of
 from guarded.blame.origin import Origin
-from guarded.blame.replay import NotReplayable
+from guarded.blame.replay import NotReplayable, why_not
 from guarded.blame.suspects import likely_origin
-from guarded.fault import Fault
+from guarded.compiler import engine
+from guarded.fault import Fault, kind_of
 from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import is_fill
+from guarded.ranks import current_rank
 from guarded.recording.runs import Batch, Run
 
 log = logging.getLogger("guarded")
-
-_MOST_STOPS_SHOWN = 6
 
 
 def blame(batch: Batch, run: Run, probe: Probe, reading: float) -> Fault:
@@ -36,11 +35,10 @@ def blame(batch: Batch, run: Run, probe: Probe, reading: float) -> Fault:
         log.exception("guarded found a fault but failed to find its origin")
         fault = Fault(
             phase="backward" if run.program.backward else "forward",
-            kind="nan" if math.isnan(reading) else "inf",
+            kind=kind_of(reading),
             details=(("note", f"finding the origin failed: {error!r}"),),
         )
-    rank = torch.distributed.get_rank() if is_distributed() else 0
-    fault = dataclasses.replace(fault, step=run.step.number, rank=rank)
+    fault = dataclasses.replace(fault, step=run.step.number, rank=current_rank())
     for witness in run.step.witnesses:
         try:
             fault = witness(fault)
@@ -49,14 +47,10 @@ def blame(batch: Batch, run: Run, probe: Probe, reading: float) -> Fault:
     return fault
 
 
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
     """The graphs hold their own casts, whatever autocast the safe point happens to be under."""
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad(), engine.without_autocast():
         yield
 
 
@@ -72,11 +66,8 @@ def find_origin(batch: Batch, run: Run, probe: Probe) -> Origin:
                 "verdict arrived; guarded.protect(optimizer) keeps them clean"
             )
         return exact_origin(batch, sink)
-    except NotReplayable as reason:
-        caveat = str(reason)
-    except Exception as error:  # out of memory, or an operator that only runs compiled
-        log.debug("replay failed", exc_info=True)
-        caveat = f"the replay failed: {error!r:.200}"
+    except Exception as error:
+        caveat = why_not(error)
     return likely_origin(batch, sink, caveat, trust_weights=not overwritten)
 
 
@@ -115,13 +106,10 @@ def _reached(batch: Batch, run: Run, probe: Probe) -> str:
     first, argument, leaf = bad[0]
     assert first.forward is not None
     if argument in first.escapes:
-        known = (n for root in names.roots(first) for n, p in root.named_parameters() if p is leaf)
-        name = names.plain(next(known, f"a tensor of shape {list(leaf.shape)}"))
+        name = names.parameter_name(first, leaf) or names.unnamed(leaf)
     else:
         name = names.argument_name(first.forward, argument)
-    if len(bad) == 1:
-        return f"the gradient of {name}"
-    return f"the gradients of {len(bad)} parameters, first {name}"
+    return advice.gradients_reached(name, len(bad))
 
 
 @plain_eager()
@@ -173,10 +161,10 @@ def _operator(origin: Origin) -> Described:
     notes = [] if fields["place"] else [("node", f"{site.node.name} (traced without source lines)")]
     if is_fill(site.node) or rule_of(site.node).form is Form.UNINITIALISED:
         fields["op"] = "empty"
-        fields["why"] = "uninitialised memory is read before it is written; use zeros, or fill it"
+        fields["why"] = advice.UNINITIALISED
     elif rule_of(site.node).form is Form.WAIT:
         fields.update(phase="outside", op=name_of(site.node.all_input_nodes[0].target))
-        fields["why"] = "this rank received it from another"
+        fields["why"] = advice.RECEIVED
     elif isinstance(site.node.target, torch._ops.HigherOrderOperator):
         notes.append(("within", f"`{fields['op']}` counts as one operator; look at what it calls"))
     if origin.mask is not None:
@@ -215,7 +203,8 @@ def _entry(origin: Origin, batch: Batch) -> Described:
         fields["why"] = f"the gradient was born in the backward of eager code {after}"
         eager = list(dict.fromkeys(links.eager_nodes_after(batch, run.forward)))
         fields["op"] = eager[0] if len(eager) == 1 else None
-        return fields, [("eager", ", ".join(eager[:_MOST_STOPS_SHOWN]))] if len(eager) > 1 else []
+        listed = ", ".join(eager[: advice.MOST_STOPS_SHOWN])
+        return fields, [("eager", listed)] if len(eager) > 1 else []
     fields["tensor"] = names.tensor_name(run, node)
     reader = next((s for s in origin.path[1:] if s.node.stack_trace and s.run is run), site)
     fields["place"] = places.place_of(reader)
@@ -237,22 +226,14 @@ def _entry(origin: Origin, batch: Batch) -> Described:
     if link.grad_fn is not None:
         fields["op"] = link.grad_fn.name()
     where = "ran eagerly at this graph break" if stopped else "ran eagerly before it was used here"
-    fields["why"] = (
-        f"the code that made it {where}; guarded.detect_anomaly() looks inside such code"
-    )
+    fields["why"] = f"the code that made it {where}; {advice.LOOK_INSIDE}"
     return fields, []
 
 
 def _path_row(origin: Origin) -> list[tuple[str, str]]:
-    """The modules that the value went through."""
     stops: dict[object, Site] = {}
     for site in origin.path:
         stack = site.node.meta.get("nn_module_stack") or site.node.meta.get("fwd_nn_module_stack")
         if site.node.op != "placeholder":
             stops.setdefault((site.run, list(stack.values())[-1][0] if stack else None), site)
-    sites: list[Site | None] = list(stops.values())
-    if len(sites) > _MOST_STOPS_SHOWN:
-        sites[_MOST_STOPS_SHOWN - 2 : -1] = [None]
-    modules = [names.module_name(*site)[0] if site else "..." for site in sites]
-    shown = list(dict.fromkeys(filter(None, modules)))
-    return [("path", " > ".join(shown))] if len(shown) > 1 else []
+    return advice.path_rows(list(stops.values()), lambda site: names.module_name(*site)[0])

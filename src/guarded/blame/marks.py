@@ -48,6 +48,10 @@ class Mark:
     masks: bool = False  # made by a softmax or its like
     is_complex: bool = False  # so a NaN in one part of an element may hide an Inf in the other
 
+    @property
+    def kind(self) -> Kind:
+        return "nan" if self.codes.max() == NAN else "inf"
+
     def operands(self) -> list["Mark"]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Mark)]
 

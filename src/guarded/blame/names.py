@@ -8,7 +8,7 @@ import re
 import weakref
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
 from guarded.compiler.frames import uncompiled
@@ -37,9 +37,21 @@ def register(model: nn.Module) -> None:
 
 def roots(run: Run) -> list[nn.Module]:
     """The models that may hold a run's modules."""
-    called = (run.forward or run).root
+    return models((run.forward or run).root)
+
+
+def models(called: "weakref.ref[nn.Module] | None" = None) -> list[nn.Module]:
+    """The registered ones, latest first, and then the one that was called."""
     known = [reference() for reference in (*reversed(_registered), *([called] if called else []))]
     return [uncompiled(model) for model in known if model is not None]
+
+
+def parameter_name(run: Run, tensor: Tensor) -> str | None:
+    return next((".".join(name) for name in _names_of(run, tensor)), None)
+
+
+def unnamed(tensor: Tensor) -> str:
+    return f"a tensor of shape {list(tensor.shape)}"
 
 
 def plain(name: str) -> str:

@@ -1,6 +1,7 @@
 """Run a graph again, operator by operator, and mark its non-finite values."""
 
 import dataclasses
+import logging
 import math
 import operator
 from collections.abc import Iterator
@@ -22,12 +23,28 @@ from guarded.passes.plan import Role
 from guarded.passes.values import can_be_non_finite, dtype_of
 from guarded.recording.runs import Run
 
+log = logging.getLogger("guarded")
+
 _HALF = (torch.float16, torch.bfloat16)
 _FUSED_FORMS = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.REDUCTION)
 
 
 class NotReplayable(Exception):
     """Says why the blame cannot be exact."""
+
+
+def why_not(error: Exception) -> str:
+    """A replay may also run out of memory, or meet an operator that only runs compiled."""
+    if isinstance(error, NotReplayable):
+        return str(error)
+    log.debug("replay failed", exc_info=error)
+    return f"the replay failed: {error!r:.200}"
+
+
+def require_kept(run: Run) -> None:
+    if run.kept is None:
+        lost = "the inputs were not kept: raise replay_bytes"
+        raise NotReplayable("replay is off" if run.program.options.replay_bytes == 0 else lost)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,11 +230,7 @@ class Replay(Interpreter):
 
 def replay(run: Run, forward: Replay | None) -> Replay:
     """A replay of `run` that fires the same probes as it did."""
-    if run.kept is None:
-        limit = run.program.options.replay_bytes
-        raise NotReplayable(
-            "replay is off" if limit == 0 else "the inputs were not kept: raise replay_bytes"
-        )
+    require_kept(run)
     for node in run.program.gm.graph.nodes:
         if rule_of(node).form is Form.COLLECTIVE or name_of(node.target) == "with_effects":
             raise NotReplayable(f"a replay would run `{name_of(node.target)}` again")

@@ -15,7 +15,7 @@ from torch._functorch import eager_transforms
 from torch.utils import _contextlib, _python_dispatch, checkpoint
 
 from guarded.compiler import engine
-from guarded.compiler.frames import _COMPILED_CALL, _MODULE_CALL
+from guarded.compiler.frames import COMPILED_CALL, MODULE_CALL
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 active_modes = _python_dispatch._get_current_dispatch_mode_stack
@@ -35,11 +35,11 @@ class Callers:
     frames: list[FrameType]
 
     def modules(self) -> list[FrameType]:
-        return [frame for frame in self.frames if frame.f_code is _MODULE_CALL]
+        return [frame for frame in self.frames if frame.f_code is MODULE_CALL]
 
     def outermost_call(self) -> FrameType | None:
         """The call of a module or of a compiled function."""
-        codes = (_MODULE_CALL, _COMPILED_CALL)
+        codes = (MODULE_CALL, COMPILED_CALL)
         return next((f for f in reversed(self.frames) if any(f.f_code is c for c in codes)), None)
 
     def around_function(self) -> "Callers | None":
@@ -58,7 +58,7 @@ class Callers:
     def recomputes(self) -> bool:
         """In a backward: whether this is forward code that a checkpoint runs again."""
         return any(
-            frame.f_code is _MODULE_CALL or frame.f_code.co_filename == checkpoint.__file__
+            frame.f_code is MODULE_CALL or frame.f_code.co_filename == checkpoint.__file__
             for frame in self.frames
         )
 
@@ -100,7 +100,7 @@ def is_nested_backward() -> bool:
 
 
 def is_module_call(frame: FrameType) -> bool:
-    return frame.f_code is _MODULE_CALL
+    return frame.f_code is MODULE_CALL
 
 
 def call_in(frame: FrameType) -> tuple[Any, Any, Any]:

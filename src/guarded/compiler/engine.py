@@ -10,6 +10,7 @@ queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 backward_id = torch._C._current_graph_task_id  # -1 outside a backward
 current_node = torch._C._current_autograd_node
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
+without_autocast = torch._C._DisableAutocast
 saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 

@@ -18,8 +18,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 UNKNOWN = object()
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
-_COMPILED_CALL = next(
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+COMPILED_CALL = next(
     (
         code
         for code in eval_frame._TorchDynamoContext.__call__.__code__.co_consts
@@ -35,7 +35,7 @@ Stack = tuple[FrameType | None, FrameType | None, FrameType | None]
 
 
 def require_known_frames() -> None:
-    if _COMPILED_CALL is None:
+    if COMPILED_CALL is None:
         raise unsupported("where a compiled call ends")
 
 
@@ -44,10 +44,10 @@ def read_stack(frame: FrameType | None) -> Stack:
     compiled = outermost = innermost = None
     while frame is not None:
         code = frame.f_code
-        if code is _MODULE_CALL:
+        if code is MODULE_CALL:
             outermost = frame
             innermost = innermost or frame
-        elif code is _COMPILED_CALL:
+        elif code is COMPILED_CALL:
             compiled = frame
         frame = frame.f_back
     return compiled, outermost, innermost
@@ -70,7 +70,7 @@ def visit(frame: FrameType) -> tuple[bool, torch.nn.Module | None, list[Any]]:
     variables = frame.f_locals
     first = _MARK not in variables
     variables[_MARK] = True
-    module = _unwrapped(variables["self"]) if frame.f_code is _MODULE_CALL else None
+    module = _unwrapped(variables["self"]) if frame.f_code is MODULE_CALL else None
     return first, module, [*variables["args"], *variables["kwargs"].values()]
 
 

@@ -9,11 +9,12 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager, boxed_nop
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _make_graph_module
 
 from guarded.compiler import interfaces
 from guarded.compiler.partitioning import keeping_descriptions
+from guarded.passes.graphs import copy_graph
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -143,12 +144,7 @@ def boxed(function: Boxed) -> Boxed:
 
 def copy_of(gm: GraphModule) -> GraphModule:
     """A copy with the same node names that shares tensors, but no graph, with the original."""
-    graph = Graph()
-    nodes: dict[Node, Node] = {}
-    for node in gm.graph.nodes:
-        nodes[node] = graph.node_copy(node, nodes.__getitem__)
-        nodes[node].name = node.name
-    duplicate: GraphModule = _make_graph_module(gm, graph)
+    duplicate: GraphModule = _make_graph_module(gm, copy_graph(gm.graph))
     duplicate.meta = copy.copy(gm.meta)
     for name, child in gm.named_children():
         if isinstance(child, GraphModule):

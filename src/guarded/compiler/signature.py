@@ -42,13 +42,6 @@ def is_from_aot_autograd(gm: GraphModule) -> bool:
     return "desc" in gm.graph.output_node().meta
 
 
-def is_backward_graph(gm: GraphModule) -> bool:
-    described = gm.graph.output_node().meta["desc"]
-    return any(desc is None or desc.is_grad() for desc in described) and not any(
-        isinstance(desc, descriptors.PlainAOTOutput) for desc in described
-    )
-
-
 def read_signature(
     gm: GraphModule, backward: bool, described: Sequence[Argument] = ()
 ) -> Signature:

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from guarded.blame import faults
-from guarded.fault import Fault
+from guarded.fault import Fault, places_of
 from guarded.faultfiles import container, records
 from guarded.faultfiles.tensors import TensorTable, Unsavable
 from guarded.options import Options
+from guarded.ranks import current_rank
 from guarded.recording.runs import Batch, Sink
-from guarded.runlog.ranks import current_rank
 
 log = logging.getLogger("guarded")
 
@@ -81,13 +81,11 @@ def _write_whole(path: Path, header: dict[str, Any], batch: Batch, sink: Sink) -
 
 
 def _header(fault: Fault) -> dict[str, Any]:
-    places = [(fault.file, fault.line)] if fault.file and fault.line else []
     return {
         "torch": str(torch.__version__),
         "fault": fault.to_dict(),
         "source_lines": [
-            [file, line, linecache.getline(file, line).strip()]
-            for file, line in dict.fromkeys([*places, *fault.suspects])
+            [file, line, linecache.getline(file, line).strip()] for file, line in places_of(fault)
         ],
     }
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from guarded.optim import layouts, norms, sharing
 from guarded.optim.scalars import as_scalar
+from guarded.passes.readings import stored
 
 _EPSILON = 1e-6  # as in torch
 
@@ -93,15 +94,6 @@ def multiply_(gradients: Sequence[Tensor], factor: Tensor) -> None:
         else:
             for member in members:
                 member.mul_(local)
-
-
-def stored(tensor: Tensor) -> Tensor:
-    """The dense tensor that holds this rank's elements, to be changed in place."""
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    if tensor.layout == torch.strided:
-        return tensor
-    return tensor._values() if tensor.is_sparse else tensor.values()
 
 
 def order_of(norm_type: float | str) -> float:

@@ -14,6 +14,7 @@ from guarded.optim.ownership import Holdings
 from guarded.optim.reuse import reusable_norms
 from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
+from guarded.ranks import has_peers
 from guarded.recording.runs import Batch
 from guarded.recording.verdict import Verdict
 from guarded.runtime.loss_scaling import PATIENCE
@@ -158,7 +159,7 @@ class Decider:
         known = None
         maybe_unscaled = scaling.assumed and scaling.in_gradients is None
         reuses = settings.reuse_norm and settings.norm_type == 2
-        if reuses and not maybe_unscaled and not layouts.has_peers():
+        if reuses and not maybe_unscaled and not has_peers():
             known, reused, fresh = reusable_norms(fresh, batches, device)
         each = norms.norms_of([p.grad for p in fresh], settings.norm_type, device)  # type: ignore[misc]
         if known is not None:

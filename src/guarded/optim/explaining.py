@@ -8,15 +8,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guarded.blame import names
+from guarded.blame import advice, names
 from guarded.blame.faults import blame
 from guarded.compiler.frames import uncompiled
-from guarded.fault import Fault, Kind
+from guarded.fault import Fault, kind_of
 from guarded.optim import sharing
 from guarded.optim.decisions import Decision
 from guarded.passes.plan import Role
+from guarded.ranks import current_rank
 from guarded.recording.runs import Batch
-from guarded.runlog.ranks import current_rank
 from guarded.runtime import pending
 
 
@@ -34,7 +34,7 @@ def explain(decision: Decision, number: int, known: dict[int, str]) -> Fault | N
             return _noted(_unseen(decision, number, known), origin, ("rank", unseen))
         if origin != current_rank():
             row = "rank", f"born on rank {origin}, which has the blame; this is {current_rank()}"
-            return Fault("outside", _kind(outcome.norm), step=number, rank=origin, details=(row,))
+            return Fault("outside", kind_of(outcome.norm), step=number, rank=origin, details=(row,))
         certain, rows = True, [("rank", f"born on rank {origin}, which is this one")]
     steps = list(dict.fromkeys(step for batch in decision.batches for step in batch.steps()))
     for batch in decision.batches:
@@ -88,15 +88,13 @@ def _unseen(decision: Decision, number: int, known: dict[int, str]) -> Fault:
         "no probe saw it, so it was born in eager code or written after the backward; "
         "guarded.detect_anomaly() looks inside eager code"
     )
-    many = f"the gradients of {len(bad)} parameters, first" if len(bad) > 1 else "the gradient of"
-    rows = (*([("reached", f"{many} {bad[0]}")] if bad else []), ("why", why))
-    kind = _kind(decision.outcome().norm)
+    rows = (
+        *([("reached", advice.gradients_reached(bad[0], len(bad)))] if bad else []),
+        ("why", why),
+    )
+    # A bad step with a finite norm has a loss that is Inf, as a rule: a NaN would spread.
+    kind = kind_of(decision.outcome().norm)
     return Fault("outside", kind, tensor=bad[0] if bad else None, step=number, details=rows)
-
-
-def _kind(norm: float) -> Kind:
-    """A bad step with a finite norm has a loss that is Inf, as a rule: a NaN would spread."""
-    return "nan" if math.isnan(norm) else "inf"
 
 
 def _noted(fault: Fault, rank: int, *rows: tuple[str, str]) -> Fault:

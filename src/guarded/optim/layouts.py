@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from guarded.optim import wrappers
+from guarded.ranks import has_peers
 
 _ASK = "pass process_group=, with all the ranks that hold a part of the model"
 
@@ -24,10 +25,6 @@ class Layout:
         mesh: Any = getattr(gradient, "device_mesh", None)
         shards = math.prod(mesh.size(dim) for dim, kind in placements if not kind.is_replicate())
         return max(1, self.holders[index] // shards)
-
-
-def has_peers() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def require_group(group: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guarded.optim.clipping import stored
+from guarded.passes.readings import stored
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 

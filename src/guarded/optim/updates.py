@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from guarded.optim.clipping import multiply_, stored
+from guarded.optim.clipping import multiply_
+from guarded.passes.readings import stored
 
 # The steps of torch's optimizers that read no tensor, given capturable=True where they have it.
 _NEVER_READ = {

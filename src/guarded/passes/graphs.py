@@ -1,7 +1,7 @@
 """The inputs and outputs of graphs from `symbolic_trace`, `make_fx` and `torch.export`."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,13 @@ from guarded.passes.plan import Ends
 _IN_PLACE = (operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv)
 _ONLY_NAMED_SO = (operator.and_, operator.or_, operator.not_, operator.is_, "requires_grad_")
 _STATISTICS = ["running_mean", "running_var"]
-_KEEP_STATISTICS = {"batch_norm", "cudnn_batch_norm", "instance_norm", "native_batch_norm"}
+_KEEP_STATISTICS = {
+    "batch_norm",
+    "cudnn_batch_norm",
+    "instance_norm",
+    "miopen_batch_norm",
+    "native_batch_norm",
+}
 
 
 def require_graph_module(gm: object, caller: str) -> None:
@@ -27,6 +33,23 @@ def require_graph_module(gm: object, caller: str) -> None:
     elif isinstance(gm, Graph):
         advice = "wrap it in torch.fx.GraphModule(root, graph)"
     raise TypeError(f"{caller} needs a torch.fx.GraphModule, not {type(gm).__name__}: {advice}")
+
+
+def copy_graph(original: Graph) -> Graph:
+    """With the same node names, by which probes are known."""
+    graph, nodes = Graph(), dict[Node, Node]()
+    for node in original.nodes:
+        nodes[node] = graph.node_copy(node, nodes.__getitem__)
+        nodes[node].name = node.name
+    return graph
+
+
+def identity(names: Sequence[str]) -> tuple[GraphModule, list[Node]]:
+    """A graph that returns its inputs, to stand for values that were probed outside any graph."""
+    graph = Graph()
+    nodes = [graph.placeholder(name) for name in names]
+    graph.output(tuple(nodes))
+    return GraphModule({}, graph), nodes
 
 
 def output_nodes(graph: Graph) -> list[Node]:
@@ -58,22 +81,24 @@ def written_by(node: Node) -> list[Node]:
     """The nodes that an operator changes in place."""
     if node.op not in ("call_function", "call_method"):
         return []
-    schema = getattr(node.target, "_schema", None)
+    leaves = pytree.tree_leaves(written_arguments(node.target, node.args, node.kwargs))
+    return [leaf for leaf in leaves if isinstance(leaf, Node)]
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    schema = getattr(op, "_schema", None)
     if schema is not None:
         names = [argument.name for argument in schema.arguments]
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     else:
-        name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-        in_place = (name.endswith("_") and not name.endswith("__")) or node.target in _IN_PLACE
-        in_place = (in_place and node.target not in _ONLY_NAMED_SO) or node.kwargs.get(
-            "inplace"
-        ) is True
+        name = op if isinstance(op, str) else getattr(op, "__name__", "")
+        by_name = name.endswith("_") and not name.endswith("__") and op not in _ONLY_NAMED_SO
+        in_place = by_name or op in _IN_PLACE or kwargs.get("inplace") is True
         names, written = ["input", *_STATISTICS], ["input", "out"] if in_place else ["out"]
-    given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-    if name_of(node.target) in _KEEP_STATISTICS and given.get("training", True):
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    if name_of(op) in _KEEP_STATISTICS and given.get("training", True):
         written += _STATISTICS  # no schema says so
-    leaves = pytree.tree_leaves([given.get(name) for name in written])
-    return [leaf for leaf in leaves if isinstance(leaf, Node)]
+    return [given.get(name) for name in written]
 
 
 def base_of(node: Node) -> Node:

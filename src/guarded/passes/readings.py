@@ -23,6 +23,14 @@ def shrink_factor(dtype: torch.dtype) -> float:
     return 2.0 ** -(math.frexp(torch.finfo(dtype).max)[1] // 2 + 24)
 
 
+def stored(tensor: Tensor) -> Tensor:
+    """The elements on this rank as a dense view. Not coalesced: on a GPU that would wait."""
+    tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
+    if tensor.is_sparse:
+        return tensor._values()
+    return tensor.values() if tensor.is_nested or tensor.layout is not torch.strided else tensor
+
+
 def real_elements(tensor: Tensor) -> Tensor:
     """A dense real tensor with the same norm, and non-finite if `tensor` is."""
     tensor = tensor.detach()

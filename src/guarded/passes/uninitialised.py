@@ -11,7 +11,8 @@ from guarded.passes.graphs import require_graph_module
 from guarded.passes.operators import Form, rule_of
 from guarded.passes.values import can_be_non_finite, is_floating
 
-FILLED = "guarded_filled"
+FILLINGS = {"nan": torch.nan, "zero": 0.0}
+_FILLED = "guarded_filled"
 
 
 def fill_uninitialised(gm: GraphModule, value: str = "nan") -> PassResult:
@@ -25,8 +26,8 @@ def fill_uninitialised(gm: GraphModule, value: str = "nan") -> PassResult:
     tensor([nan, nan])
     """
     require_graph_module(gm, "fill_uninitialised")
-    require_one_of("value", value, ("nan", "zero"))
-    number = torch.nan if value == "nan" else 0.0
+    require_one_of("value", value, FILLINGS)
+    number = FILLINGS[value]
     changed = False
     for node in list(gm.graph.nodes):
         if rule_of(node).form is Form.UNINITIALISED and is_floating(node):
@@ -51,7 +52,7 @@ def filled(tensor: Any, number: float) -> Any:
 
 
 def is_fill(node: Node) -> bool:
-    return FILLED in node.meta.get("custom", ())
+    return _FILLED in node.meta.get("custom", ())
 
 
 def _fill(node: Node, number: float) -> None:
@@ -59,6 +60,6 @@ def _fill(node: Node, number: float) -> None:
     with node.graph.inserting_after(node):
         fill = node.graph.call_function(filled, (node, number))
     # AOTAutograd hands "custom" on to the nodes that it makes from this one.
-    fill.meta = {**node.meta, "custom": {**node.meta.get("custom", {}), FILLED: True}}
+    fill.meta = {**node.meta, "custom": {**node.meta.get("custom", {}), _FILLED: True}}
     for user in users:
         user.replace_input_with(node, fill)

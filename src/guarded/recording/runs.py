@@ -113,9 +113,6 @@ class Run:
     def is_unusual(self) -> bool:
         return not self.program.usual.issuperset(self.fired())
 
-    def is_known_clean(self) -> bool:
-        return self.arrived() and not self.is_unusual()
-
     def sinks(self) -> Iterator[tuple[Probe, float]]:
         """The fired probes that make a fault."""
         for index in self.fired():
@@ -166,10 +163,6 @@ class Batch:
 
     def arrived(self) -> bool:
         return all(run.arrived() for run in self.with_forwards())
-
-    def is_clean(self) -> bool:
-        """Whether it is known by now that no probe has fired. Reads nothing."""
-        return are_clean(self.runs)
 
     def release(self) -> None:
         """A loss or an error that the user keeps holds these records, but not their tensors."""

@@ -1,6 +1,5 @@
 """The lines of a run log. docs/files.md describes them."""
 
-import contextlib
 import json
 import linecache
 import math
@@ -9,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from guarded.fault import Fault
+from guarded.fault import Fault, places_of, short_path
 
 FORMAT = "guarded.runlog"
 VERSION = 1
@@ -45,14 +44,11 @@ def step(
 
 def fault(fault: Fault) -> str:
     """The source is copied, since the log may be read where the code is not."""
-    places = [(fault.file, fault.line)] if fault.file and fault.line else []
     sources = []
-    for file, line in list(dict.fromkeys([*places, *fault.suspects]))[:_MOST_SOURCES]:
+    for file, line in places_of(fault)[:_MOST_SOURCES]:
         first = max(1, line - _LINES_AROUND)
         text = [row.rstrip() for row in linecache.getlines(file)[first - 1 : line + _LINES_AROUND]]
-        with contextlib.suppress(OSError):  # the working directory may be gone
-            file = file.removeprefix(os.getcwd() + os.sep)
-        sources.append({"file": file, "line": line, "first": first, "text": text})
+        sources.append({"file": short_path(file), "line": line, "first": first, "text": text})
     return _line(type="fault", fault=fault.to_dict(), report=str(fault), sources=sources)
 
 

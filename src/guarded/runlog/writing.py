@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from guarded.fault import Fault
+from guarded.ranks import current_rank
 from guarded.runlog import lines
-from guarded.runlog.ranks import current_rank
 
 log = logging.getLogger("guarded")
 

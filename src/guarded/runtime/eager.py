@@ -4,11 +4,10 @@ import functools
 import weakref
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule
 
 from guarded.compiler.signature import Argument, Signature
 from guarded.options import Options
-from guarded.passes import readings
+from guarded.passes import graphs, readings
 from guarded.passes.plan import Probe, Role
 from guarded.recording.memory import keep
 from guarded.recording.program import Program
@@ -31,11 +30,9 @@ def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
 
 @functools.lru_cache(maxsize=64)
 def _identity(name: str, options: Options) -> Program:
-    graph = Graph()
-    node = graph.placeholder(name)
-    graph.output((node,))
+    gm, [node] = graphs.identity([name])
     return Program(
-        GraphModule({}, graph),
+        gm,
         Signature(arguments={node: 0}, results=[(0, node)]),
         [Probe(node.name, Role.RESULT, 0)],
         options,

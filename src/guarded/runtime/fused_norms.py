@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from guarded.blame import names
-from guarded.blame.faults import is_distributed
 from guarded.passes import readings
 from guarded.passes.plan import Role
+from guarded.ranks import is_distributed
 from guarded.recording.runs import Run
 
 _DENSE = (torch.nn.Parameter, Tensor)

@@ -3,16 +3,15 @@
 import copy
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
+
+from guarded.passes.graphs import copy_graph
 
 
 def copy_of(gm: GraphModule) -> GraphModule:
     """Unlike `copy.copy`, keeps unused weights, hooks, and buffers that are not persistent."""
-    graph, nodes = Graph(), dict[Node, Node]()
+    graph = copy_graph(gm.graph)
     graph.set_codegen(copy.copy(gm.graph._codegen))
-    for node in gm.graph.nodes:
-        nodes[node] = graph.node_copy(node, nodes.__getitem__)
-        nodes[node].name = node.name
     duplicate = GraphModule(torch.nn.Module(), Graph(), type(gm).__name__)
     for name, value in vars(gm).items():
         vars(duplicate)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value

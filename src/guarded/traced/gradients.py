@@ -4,12 +4,11 @@ import functools
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule
 
 from guarded.anomaly.leaves import LeafHooks
 from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.signature import Argument, Signature
-from guarded.passes import readings
+from guarded.passes import graphs, readings
 from guarded.passes.plan import Probe, Role
 from guarded.recording.memory import Kept
 from guarded.recording.program import Program
@@ -105,10 +104,8 @@ def _end(thread: int, current: _Backward) -> None:
 def _programs(source: Source, leaves: int) -> tuple[Program, Program]:
     """The two halves of a graph that computes nothing, with one probed input for each leaf."""
     if leaves not in source.gradient_programs:
-        graph = Graph()
-        nodes = [graph.placeholder(f"gradient_{index}") for index in range(leaves)]
-        graph.output(tuple(nodes))
-        gm, arguments = GraphModule({}, graph), [Argument(node.name) for node in nodes]
+        gm, nodes = graphs.identity([f"gradient_{index}" for index in range(leaves)])
+        arguments = [Argument(node.name) for node in nodes]
         probes = [Probe(node.name, Role.GRADIENT, index) for index, node in enumerate(nodes)]
         signature = Signature(gradients=list(enumerate(nodes)))
         source.gradient_programs[leaves] = (

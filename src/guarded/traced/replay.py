@@ -20,12 +20,13 @@ from guarded.anomaly.events import Event, Label, Scene
 from guarded.anomaly.tracer import Tracer
 from guarded.blame import advice, draws, marks, names, places
 from guarded.blame.marks import Mark
-from guarded.blame.replay import NotReplayable
+from guarded.blame.replay import NotReplayable, require_kept
 from guarded.compiler import dispatch, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.fault import Fault
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.passes.plan import Probe, Role
+from guarded.passes.uninitialised import FILLINGS
 from guarded.passes.values import can_be_non_finite
 from guarded.recording.runs import Run
 from guarded.traced.derivatives import differentiated_by
@@ -56,15 +57,15 @@ def apart(find: Callable[[], Fault]) -> Fault:
 
 def of(run: "TracedRun") -> "Replay":
     """A replay that fires the same probes as the run did."""
-    if run.kept is None:
-        limit = run.program.options.replay_bytes
-        lost = "replay is off" if limit == 0 else "the inputs were not kept: raise replay_bytes"
-        raise NotReplayable(run.caveat or lost)
+    if run.caveat is not None:
+        raise NotReplayable(run.caveat)
+    require_kept(run)
     forms = {rule_of(node).form for node in run.source.gm.graph.nodes}
     if Form.COLLECTIVE in forms:
         raise NotReplayable("a replay would run a collective again")
-    fillings = {"nan": [math.nan], "zero": [0.0], None: [0.0, math.nan]}
-    for garbage in fillings[run.program.options.uninitialised][: 1 + (Form.UNINITIALISED in forms)]:
+    chosen = run.program.options.uninitialised
+    fillings = [FILLINGS[chosen]] if chosen else [0.0, math.nan]
+    for garbage in fillings if Form.UNINITIALISED in forms else fillings[:1]:
         attempt = Replay(run, garbage)
         if (differing := attempt.disagreement()) is None:
             return attempt
@@ -83,7 +84,7 @@ def backward_fault(passed: Sequence[Run], reached: str, kind: Any) -> Fault:
         if fault is not None and fault.exact:
             return fault
         entered = fault if fault is not None and (entered is None or fault.tensor) else entered
-    why = "eager code around the graph made it; guarded.detect_anomaly() looks inside such code"
+    why = f"eager code around the graph made it; {advice.LOOK_INSIDE}"
     rows = (("reached", reached), ("why", why))
     if entered is not None and entered.tensor is not None:
         return entered
@@ -171,7 +172,7 @@ class Replay(Interpreter):
         fault = report.fault_behind(mark, reached, epoch=0)
         computed = [self.source.name(index) for index in self.record.computed]
         if fault.phase == "input" and fault.tensor in computed:
-            why = "eager code made it; guarded.detect_anomaly() looks inside such code"
+            why = f"eager code made it; {advice.LOOK_INSIDE}"
             rows = tuple((label, why if label == "why" else text) for label, text in fault.details)
             return dataclasses.replace(fault, phase="outside", exact=False, details=rows)
         return fault

@@ -1,24 +1,19 @@
 """The records of instrumented graphs, and how each finds the blame for its own fault."""
 
 import dataclasses
-import logging
-import math
 from collections.abc import Callable, Sequence
 
 import torch
 
-from guarded.anomaly.report import gradients_reached
-from guarded.blame import faults, marks, names
+from guarded.blame import advice, faults, marks, names
 from guarded.blame.links import Site
-from guarded.blame.replay import NotReplayable
+from guarded.blame.replay import why_not
 from guarded.blame.suspects import likely_origin
-from guarded.fault import Fault
+from guarded.fault import Fault, kind_of
 from guarded.passes.plan import Probe, Role
 from guarded.recording.runs import Batch, Run
 from guarded.traced import replay
 from guarded.traced.source import Source
-
-log = logging.getLogger("guarded")
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -36,11 +31,8 @@ class _Blamed(Run):
             return "the weights are non-finite now; guarded.protect(optimizer) keeps them clean"
         try:
             return replay.apart(find)
-        except NotReplayable as reason:
-            return str(reason)
         except Exception as error:
-            log.debug("replay failed", exc_info=True)
-            return f"the replay failed: {error!r:.200}"
+            return why_not(error)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -87,8 +79,9 @@ class GradientRun(_Blamed):
     def own_fault(self) -> Fault:
         assert self.forward is not None
         sinks = list(self.sinks())
-        reached = gradients_reached([self._name(self.forward.state[p.subject]) for p, _ in sinks])
-        kind = "nan" if any(math.isnan(value) for _, value in sinks) else "inf"
+        first = self._name(self.forward.state[sinks[0][0].subject])
+        reached = advice.gradients_reached(first, len(sinks))
+        kind = kind_of(sum(value for _, value in sinks))
         found = self.exactly(
             lambda: replay.backward_fault(self.passed, reached, kind), self.forward.state
         )
@@ -99,16 +92,14 @@ class GradientRun(_Blamed):
             if unusual := [i for i in forward.fired() if i not in forward.program.usual]:
                 return forward.likely_fault(forward.program.probes[unusual[0]], reached, found)
         rows = (("reached", reached), ("note", f"not exact: {found}"))
-        return Fault(phase="backward", kind=kind, details=rows)  # type: ignore[arg-type]
+        return Fault(phase="backward", kind=kind, details=rows)
 
     def _name(self, leaf: torch.Tensor) -> str:
-        for root in names.roots(self):
-            for name, parameter in root.named_parameters():
-                if parameter is leaf:
-                    return names.plain(name)
+        if (name := names.parameter_name(self, leaf)) is not None:
+            return name
         for forward in (run.forward for run in self.passed):
             assert isinstance(forward, TracedRun)
             for index, value in enumerate(forward.state):
                 if value is leaf:
                     return forward.source.name(index)
-        return f"a tensor of shape {list(leaf.shape)}"
+        return names.unnamed(leaf)

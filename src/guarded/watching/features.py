@@ -58,16 +58,6 @@ def rebuild(value: Any, visit: Visit, path: str = "") -> Any:
     return _rebuild_object(value, visit, path)
 
 
-def stored(tensor: Tensor) -> Tensor:
-    """The elements on this rank as a dense view. Not coalesced: on a GPU that would wait."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    if tensor.is_sparse:
-        return tensor._values()
-    return tensor.values() if tensor.is_nested or tensor.layout is not torch.strided else tensor
-
-
 def read(found: Sequence[tuple[Tensor | None, Layout]], device: torch.device) -> Tensor:
     """One vector with the largest magnitude of each feature: NaN if it holds one."""
     dtype = readings.widest_dtype(device)
@@ -80,7 +70,7 @@ def read(found: Sequence[tuple[Tensor | None, Layout]], device: torch.device) ->
 
 
 def _peaks(tensor: Tensor | None, layout: Layout, device: torch.device) -> list[Tensor]:
-    elements = None if tensor is None else stored(tensor)
+    elements = None if tensor is None else readings.stored(tensor)
     if elements is None or not elements.numel():
         return [torch.zeros(len(layout.names), device=device)]
     assert tensor is not None

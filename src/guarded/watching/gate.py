@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guarded.watching.features import stored
+from guarded.passes.readings import stored
 
 # Takes the gradients, and whether a non-finite output took one. Returns whether to stop them.
 Judge = Callable[[Sequence[Tensor | None], Tensor], Tensor | None]

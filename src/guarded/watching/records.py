@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule
 
 from guarded.compiler import engine
 from guarded.compiler.signature import Signature
 from guarded.fault import Fault
 from guarded.options import Options
+from guarded.passes import graphs
 from guarded.passes.plan import Probe, Role
 from guarded.recording.program import Program
 from guarded.recording.runs import Batch, Run, run_of
@@ -18,11 +18,10 @@ from guarded.watching.witness import Witness
 
 def readings_program(count: int, role: Role, options: Options, float16: bool) -> Program:
     """A graph that computes nothing, with one probed input for each reading."""
-    graph = Graph()
-    probes = [Probe(graph.placeholder(f"reading_{i}").name, role, i) for i in range(count)]
-    graph.output(())
+    gm, nodes = graphs.identity([f"reading_{index}" for index in range(count)])
+    probes = [Probe(node.name, role, index) for index, node in enumerate(nodes)]
     backward = role is Role.GRADIENT
-    program = Program(GraphModule({}, graph), Signature(), probes, options, backward=backward)
+    program = Program(gm, Signature(), probes, options, backward=backward)
     program.uses_float16 = float16
     return program
 

@@ -9,15 +9,13 @@ from typing import Any
 from torch import nn
 
 from guarded.blame import names
-from guarded.fault import Fault, Kind
+from guarded.blame.advice import LOOK_INSIDE
+from guarded.fault import Fault, Kind, kind_of
 from guarded.passes import readings
 from guarded.recording.program import Place, Program
-from guarded.recording.runs import Run, Step
 from guarded.recording.verdict import Verdict
-from guarded.watching.features import stored
 
 _MOST_FEATURES_SHOWN = 8
-_LOOK_INSIDE = "guarded.detect_anomaly() looks inside such code"
 
 Found = dict[str, Kind]
 
@@ -56,7 +54,7 @@ class Witness:
         if not gradients and not self._outputs_mattered("nan"):
             why = "the report of that rank has the blame"
             return self._fault("outside", "nan", details=(("why", why),))
-        why = f"the gradient was born in eager code after this module; {_LOOK_INSIDE}"
+        why = f"the gradient was born in eager code after this module; {LOOK_INSIDE}"
         return self._fault(
             "outside",
             _worst(gradients),
@@ -66,9 +64,9 @@ class Witness:
 
     def fault_in_parameter(self, parameter: object, reading: float) -> Fault:
         name = self._parameter_name(parameter)
-        why = f"the gradients that entered this module were finite; {_LOOK_INSIDE}"
+        why = f"the gradients that entered this module were finite; {LOOK_INSIDE}"
         rows = (("reached", f"the gradient of {name}"), ("why", why))
-        return self._fault("backward", _kind(reading), tensor=name, details=rows)
+        return self._fault("backward", kind_of(reading), tensor=name, details=rows)
 
     def amend(self, fault: Fault) -> Fault:
         """Add what was seen here to a fault of the same step."""
@@ -100,7 +98,7 @@ class Witness:
             first = next(iter(inputs))
             if first not in self.computed:
                 return self._fault("input", inputs[first], tensor=first, details=rows, **fields)
-            rows.append(("why", f"it was in `{first}` before this module ran; {_LOOK_INSIDE}"))
+            rows.append(("why", f"it was in `{first}` before this module ran; {LOOK_INSIDE}"))
             return self._fault("outside", inputs[first], tensor=first, details=rows, **fields)
         if weight := self._bad_weight():
             return self._fault("parameter", weight[1], tensor=weight[0], details=rows, **fields)
@@ -138,13 +136,13 @@ class Witness:
     def _bad_gradients(self) -> Found:
         fired = self.backward.fired() if self.backward else ()
         values = self.backward.values() if self.backward else ()
-        return {self.outputs[i]: _kind(values[i]) for i in fired if i < len(self.outputs)}
+        return {self.outputs[i]: kind_of(values[i]) for i in fired if i < len(self.outputs)}
 
     def _unusual(self, labels: Sequence[str], start: int) -> Found:
         """An Inf that healthy steps had too is a mask."""
         values = self.forward.values()
         return {
-            labels[index - start]: _kind(values[index])
+            labels[index - start]: kind_of(values[index])
             for index in self.forward.fired()
             if 0 <= index - start < len(labels)
             and (index not in self.program.usual or math.isnan(values[index]))
@@ -153,9 +151,9 @@ class Witness:
     def _bad_weight(self) -> tuple[str, Kind] | None:
         module = self.module()
         for weight in module.parameters() if module is not None else ():
-            peak = readings.peak(stored(weight)) if type(weight) is nn.Parameter else None
+            peak = readings.peak(readings.stored(weight)) if type(weight) is nn.Parameter else None
             if peak is not None and not peak.is_meta and not math.isfinite(value := peak.item()):
-                return self._parameter_name(weight), _kind(value)
+                return self._parameter_name(weight), kind_of(value)
         return None
 
     def _parameter_name(self, parameter: object) -> str:
@@ -166,7 +164,7 @@ class Witness:
 
     def _name(self) -> str:
         module = self.module()
-        roots = names.roots(Run(self.program, Step(0, 0), None, root=self.root))
+        roots = names.models(self.root)
         known = (name for root in roots for name, m in root.named_modules() if m is module)
         return names.plain(next(known, ""))
 
@@ -183,10 +181,6 @@ def _with_row(fault: Fault, label: str, text: str) -> Fault:
     advice = (i for i, (other, _) in enumerate(rows) if other in ("why", "note"))
     rows.insert(next(advice, len(rows)), (label, text))
     return dataclasses.replace(fault, details=tuple(rows))
-
-
-def _kind(reading: float) -> Kind:
-    return "nan" if math.isnan(reading) else "inf"
 
 
 def _worst(found: Found) -> Kind:
