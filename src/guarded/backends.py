@@ -14,7 +14,7 @@ from guarded.guarding import Guard
 from guarded.options import Level, Options, split_options
 from guarded.passes.graphs import require_graph_module
 from guarded.passes.uninitialised import fill_uninitialised
-from guarded.runtime.backward import warn_of_compiled_autograd
+from guarded.runtime.compiled_autograd import around_backward, warn
 from guarded.runtime.forward import around_graph
 
 
@@ -48,8 +48,8 @@ class Backend:
         if any(isinstance(value, list | tuple | dict) for value in example_inputs):
             if not compiled_autograd.is_running():
                 raise TypeError("the guarded backend needs a graph that takes no containers")
-            warn_of_compiled_autograd()
-            return inner.compile_unguarded(gm, example_inputs, settings)  # type: ignore[no-any-return]
+            warn()
+            return around_backward(inner.compile_unguarded(gm, example_inputs, settings))
         if ours.uninitialised is not None:
             for module in gm.modules():
                 if isinstance(module, GraphModule):

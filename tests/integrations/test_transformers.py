@@ -288,3 +288,17 @@ def test_what_cannot_work_is_refused(make, options, message):
 def test_a_compiled_model_is_refused(make):
     with pytest.raises(ValueError, match="pass the model itself"):
         make(torch.compile(Regression(), backend="eager"), samples())
+
+
+def test_tensors_in_a_log_become_numbers_and_large_ones_are_left_out(make):
+    class Logging(GuardedTrainer):
+        def log(self, logs, *args, **kwargs):
+            extras = {"one": torch.tensor([2.0]), "listed": [torch.tensor(3.0)], "kept": [1, 2]}
+            super().log({**logs, **extras, "many": torch.zeros(32768)}, *args, **kwargs)
+
+    trainer = make(Regression(), samples(2), Logging)
+    with pytest.warns(RuntimeWarning, match="32768") as caught:
+        trainer.train()
+    assert sum("32768" in str(warning.message) for warning in caught) == 1
+    names = ("one", "listed", "kept", "many")
+    assert [logged(trainer, name) for name in names] == [[2, 2], [3, 3], [[1, 2]] * 2, []]

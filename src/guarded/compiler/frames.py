@@ -53,6 +53,13 @@ def read_stack(frame: FrameType | None) -> Stack:
     return compiled, outermost, innermost
 
 
+def innermost_compiled_call() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not COMPILED_CALL:
+        frame = frame.f_back
+    return frame
+
+
 def module_of(frame: FrameType) -> torch.nn.Module:
     return _unwrapped(frame.f_locals["self"])
 

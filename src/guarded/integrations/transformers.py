@@ -10,12 +10,14 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers import Trainer
 
 import guarded
 from guarded.backends import Backend
 from guarded.integrations.compiling import backend_or_default, compiled_in_place
 from guarded.optim.protection import ProtectedOptimizer
+from guarded.optim.scalars import loggable
 from guarded.options import require_one_of
 from guarded.patching import replaced
 
@@ -64,12 +66,17 @@ class GuardedTrainer(Trainer):
             "max_skips": max_skips,
             "run_log": run_log,
         }
+        self._left_out_of_logs: set[str] = set()
         super().__init__(*args, **kwargs)
         self._require_supported()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.protected_optimizer is not None and ("loss" in logs or "train_loss" in logs):
             logs["skipped_steps"] = int(self.protected_optimizer.device_stats.skipped)
+        for name, value in list(logs.items()):
+            if any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+                number = loggable(name, logs.pop(name), self._left_out_of_logs)
+                logs.update({} if number is None else {name: number.item()})
         super().log(logs, *args, **kwargs)
 
     def _require_supported(self) -> None:

@@ -1,7 +1,6 @@
 """Record backward runs, and gather those of one whole backward into a batch."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -69,24 +68,6 @@ def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[An
         if not retained:
             forward.await_verdict(step.bytes)
     return outputs
-
-
-@frames.never_traced
-def taken_by_compiled_autograd(node: Any) -> None:
-    forward = run_of(node)
-    if forward is not None:
-        forward.had_backward = forward.step.finished = True
-    warn_of_compiled_autograd()
-
-
-def warn_of_compiled_autograd() -> None:
-    warnings.warn(
-        "guarded: compiled autograd runs this backward in a graph of its own, where no gradient is "
-        "probed. The forward is still guarded. To judge the gradients, use "
-        "guarded.protect(optimizer); to blame them, turn compiled autograd off",
-        RuntimeWarning,
-        stacklevel=1,
-    )
 
 
 def close_abandoned() -> None:

@@ -1,4 +1,4 @@
-"""Probe a value that no graph has probed, as a run of a graph that only returns it."""
+"""Probe values that no graph has probed, as runs of graphs that only return them."""
 
 import functools
 import weakref
@@ -14,6 +14,9 @@ from guarded.recording.program import Program
 from guarded.recording.runs import Link, Run, Step
 from guarded.recording.verdict import Verdict
 
+_gradient_programs: "weakref.WeakKeyDictionary[Program, dict[int, tuple[Program, Program]]]"
+_gradient_programs = weakref.WeakKeyDictionary()
+
 
 def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
     try:
@@ -26,6 +29,21 @@ def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
     run.await_verdict(step.bytes)
     step.runs.append(weakref.ref(run))
     return run
+
+
+def gradient_programs(forward: Program, leaves: int) -> tuple[Program, Program]:
+    """For a backward that no graph probes: a half that holds the leaves, and one for `.grad`."""
+    known = _gradient_programs.setdefault(forward, {})
+    if leaves not in known:
+        gm, nodes = graphs.identity([f"gradient_{index}" for index in range(leaves)])
+        arguments = [Argument(node.name) for node in nodes]
+        probes = [Probe(node.name, Role.GRADIENT, index) for index, node in enumerate(nodes)]
+        signature = Signature(gradients=list(enumerate(nodes)))
+        known[leaves] = (
+            Program(gm, Signature(), (), forward.options, trains=True, arguments=arguments),
+            Program(gm, signature, probes, forward.options, backward=True),
+        )
+    return known[leaves]
 
 
 @functools.lru_cache(maxsize=64)

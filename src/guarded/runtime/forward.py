@@ -15,7 +15,8 @@ from guarded.compiler import compiled_autograd, engine, frames
 from guarded.recording.memory import keep
 from guarded.recording.program import Program
 from guarded.recording.runs import RECORD, Link, Run, run_of
-from guarded.runtime import backward, calls
+from guarded.runtime import calls
+from guarded.runtime.compiled_autograd import take_over
 from guarded.runtime.outputs import take_verdict
 
 
@@ -94,7 +95,7 @@ def _hang_on_autograd(run: Run) -> None:
     context, depth = frames.forward_context(program.context_depth)
     if depth != program.context_depth:
         program.context_depth = depth
-        compiled_autograd.on_capture(context, backward.taken_by_compiled_autograd)
+        compiled_autograd.on_capture(context, take_over)
     setattr(context, RECORD, run)
     run.context = ref(context)
     run.step.anchor = run.step.anchor or run.context

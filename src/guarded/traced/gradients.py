@@ -7,16 +7,12 @@ from torch import Tensor
 
 from guarded.anomaly.leaves import LeafHooks
 from guarded.compiler import dispatch, engine, frames
-from guarded.compiler.signature import Argument, Signature
-from guarded.passes import graphs, readings
-from guarded.passes.plan import Probe, Role
+from guarded.passes import readings
 from guarded.recording.memory import Kept
-from guarded.recording.program import Program
 from guarded.recording.runs import Run
 from guarded.recording.verdict import Verdict
-from guarded.runtime import backward
+from guarded.runtime import backward, eager
 from guarded.traced.runs import GradientRun, TracedRun
-from guarded.traced.source import Source
 
 
 class _Backward:
@@ -68,7 +64,7 @@ def close_abandoned(thread: int) -> None:
 def enter(forward: TracedRun, tangents: Sequence[Tensor | None]) -> None:
     forward.had_backward = forward.step.finished = True
     forward.retained = engine.retains_graph()
-    run = Run(_programs(forward.source, 0)[1], forward.step, None, forward)
+    run = Run(eager.gradient_programs(forward.program, 0)[1], forward.step, None, forward)
     if forward.kept is not None:
         run.kept = Kept(list(tangents), range(len(tangents)))
         if forward.program.options.replay_bytes is not None:
@@ -86,7 +82,7 @@ def _end(thread: int, current: _Backward) -> None:
         return
     first = current.passed[0].forward
     assert isinstance(first, TracedRun)
-    holds_leaves, program = _programs(first.source, len(current.leaves))
+    holds_leaves, program = eager.gradient_programs(first.program, len(current.leaves))
     program.uses_float16 |= first.program.uses_float16
     holder = Run(holds_leaves, first.step, None, state=current.leaves, root=first.root)
     run = GradientRun(program, first.step, None, holder, passed=current.passed)
@@ -99,17 +95,3 @@ def _end(thread: int, current: _Backward) -> None:
         half.await_verdict(first.step.bytes)
         half.forward.await_verdict(first.step.bytes)
     backward.join().extend([*current.passed, run])
-
-
-def _programs(source: Source, leaves: int) -> tuple[Program, Program]:
-    """The two halves of a graph that computes nothing, with one probed input for each leaf."""
-    if leaves not in source.gradient_programs:
-        gm, nodes = graphs.identity([f"gradient_{index}" for index in range(leaves)])
-        arguments = [Argument(node.name) for node in nodes]
-        probes = [Probe(node.name, Role.GRADIENT, index) for index, node in enumerate(nodes)]
-        signature = Signature(gradients=list(enumerate(nodes)))
-        source.gradient_programs[leaves] = (
-            Program(gm, Signature(), (), source.options, trains=True, arguments=arguments),
-            Program(gm, signature, probes, source.options, backward=True),
-        )
-    return source.gradient_programs[leaves]

@@ -60,7 +60,6 @@ class Source:
             for trains in (False, True)
         }
         self.root: weakref.ref[torch.nn.Module] | None = None  # the model that called it last
-        self.gradient_programs: dict[int, tuple[Program, Program]] = {}
         # Compile caches hold the key. With the code in it, it cannot come to mean another graph.
         self.key = f"{hashlib.sha256(gm.code.encode()).hexdigest()[:12]}-{next(_numbers)}"
         _by_key[self.key] = self
