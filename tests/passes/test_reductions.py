@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import compiled, fault_of
+from support import INNERS, compiled, fault_of
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -121,9 +121,14 @@ def test_one_column_shows_any_bad_element_of_the_left_operand(rows):
     assert kinds(read(x, weight)) == ["nan"]
 
 
-def test_conjugated_views_and_constants():
+@pytest.mark.parametrize("inner", INNERS)
+def test_conjugated_views_and_constants(inner):
     x = torch.ones(3, requires_grad=True)
-    compiled(lambda x: torch.complex(x, x).conj().mul(1j).real.mean(), level="ops")(x).backward()
+
+    def turn(x):
+        return torch.complex(x, x).conj().mul(1j).real.mean()
+
+    compiled(turn, inner, level="ops")(x).backward()
     guarded.check()
     assert x.grad.tolist() == pytest.approx([1 / 3] * 3)
 

@@ -33,13 +33,14 @@ _WORTH_STREAMS = 2**20  # elements
 _FLOAT16_ROUNDS_TO_INF = 65520.0
 
 
-@torch.library.custom_op("guarded::sparse_norm", mutates_args=())
-def _sparse_norm(tensor: torch.Tensor) -> torch.Tensor:
-    """A fake sparse tensor does not know how many values it has, so this cannot be traced."""
+@torch.library.custom_op("guarded::unfused_norm", mutates_args=())
+def _unfused_norm(tensor: torch.Tensor) -> torch.Tensor:
+    """For what cannot be traced: a fake tensor does not know how many values a sparse one has, nor
+    always whether a complex one is conjugated."""
     return pack([norm(tensor)])
 
 
-@_sparse_norm.register_fake
+@_unfused_norm.register_fake
 def _(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(1, dtype=widest_dtype(tensor.device), device=tensor.device)
 
@@ -86,10 +87,10 @@ def _padded_length(node: Node) -> int | None:
 class _Readings(Builder):
     def partial(self, node: Node, request: Request) -> tuple[Node, bool]:
         """Partial sums of squares or partial peaks, and which of the two they are."""
-        if node.meta["val"].is_sparse:
-            return self.call(torch.ops.guarded.sparse_norm.default, node), False
-        node = self._real(self._column(node) if request.column else node)
+        node = self._column(node) if request.column else node
         value = node.meta["val"]
+        if value.is_sparse or value.is_complex():
+            return self.call(torch.ops.guarded.unfused_norm.default, node), False
         wide = widest_dtype(value.device)
         if not value.dim():
             node = self.call(aten.unsqueeze.default, node, 0)
@@ -138,15 +139,6 @@ class _Readings(Builder):
             column = self.call(aten.abs.default, column)  # dense, so that it can be reshaped
             return self.call(aten.reshape.default, column, [-1, _SHORTEST_ROW])
         return column
-
-    def _real(self, node: Node) -> Node:
-        if node.meta["val"].is_complex() and _is_conjugated(node):
-            node = self.call(aten._conj.default, node)
-            with self.fake_mode:
-                node.meta["val"] = node.meta["val"].resolve_conj()
-        if node.meta["val"].is_complex():
-            node = self.call(aten.view_as_real.default, node)
-        return node
 
     def _magnitude(self, node: Node) -> Node:
         dtype = node.meta["val"].dtype
@@ -235,14 +227,3 @@ def _innermost_first(value: torch.Tensor) -> list[int]:
     if all(isinstance(stride, int) for stride in strides):
         dims.sort(key=strides.__getitem__)
     return dims
-
-
-def _is_conjugated(node: Node) -> bool:
-    """The recorded value of a view has lost the bit, so follow the views back."""
-    flipped = False
-    while getattr(node.target, "is_view", False):
-        flipped ^= node.target is aten._conj.default
-        if not node.all_input_nodes:  # a view of a constant
-            return flipped
-        node = node.all_input_nodes[0]
-    return bool(flipped != node.meta["val"].is_conj())
