@@ -12,7 +12,7 @@ from benchmarks import chart, plan, results, schedule, tables, workloads
 from benchmarks.job import Job
 from benchmarks.variants import VARIANTS
 
-_BUDGETS = {"cpu": 1500, "cuda": 450}
+_BUDGETS = {"cpu": 2400, "cuda": 450}
 _MODES = {"default": None, "reduce-overhead": "reduce-overhead"}
 
 

@@ -21,10 +21,10 @@ SECTIONS = {
 
 # The seconds that a job measures for, unless it is precise sooner or the budget is short.
 _SECONDS = {
-    "cpu": {"steps": 45, "optimizer": 25, "protect": 35, "host": 5, "scaling": 10, "compile": 25},
+    "cpu": {"steps": 110, "optimizer": 20, "protect": 90, "host": 5, "scaling": 10, "compile": 25},
     "cuda": {"steps": 6, "optimizer": 3, "protect": 4, "host": 2, "scaling": 2, "compile": 10},
 }
-_SHARES = {"distilgpt2": 2.5, "mlp": 0.3, "recommender": 0.6, "pointwise": 0.6, "inference": 0.6}
+_SHARES = {"distilgpt2": 2.5, "mlp": 0.1, "recommender": 0.4, "pointwise": 0.4, "inference": 0.6}
 
 
 def jobs_for(
