@@ -123,6 +123,8 @@ def test_one_column_shows_any_bad_element_of_the_left_operand(rows):
 
 @pytest.mark.parametrize("inner", INNERS)
 def test_conjugated_views_and_constants(inner):
+    if inner == "inductor" and torch.__version__ < "2.13":
+        pytest.skip("this Inductor cannot differentiate a product with a complex constant")
     x = torch.ones(3, requires_grad=True)
 
     def turn(x):
