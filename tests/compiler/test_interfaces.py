@@ -18,6 +18,7 @@ def assert_refused(missing, inner="aot_eager"):
 def test_this_torch_has_them_all():
     interfaces.require(interfaces.RUNTIME)
     interfaces.require(interfaces.INDUCTOR)
+    interfaces.require(interfaces.SCHEDULING)
     frames.require_known_frames()
 
 

@@ -57,7 +57,7 @@ def compile_with_inductor(
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.output_code import CompiledFxGraph
 
-    from guarded.compiler import cache, scheduling
+    from guarded.compiler import cache
 
     described = hook.cache_key()
     freezes = settings.get("freezing", config.freezing)
@@ -77,6 +77,9 @@ def compile_with_inductor(
         return compiled
 
     def inner_compile(part: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        interfaces.require(interfaces.SCHEDULING)
+        from guarded.compiler import scheduling
+
         with scheduling.sorted_before_probing(part, kwargs.get("is_inference", False)):
             probed, added, record = hook.probe(part, kwargs.get("is_backward", False))
             with scheduling.ordered_as_without(added):

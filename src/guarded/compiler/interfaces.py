@@ -47,6 +47,10 @@ INDUCTOR = {
         "FxGraphCache._write_to_local_cache key content",
     ],
     "torch._inductor.compile_fx": ["compile_fx inner_compile config_patches", "compile_fx_inner"],
+    "torch._inductor.output_code": ["CompiledFxGraph.post_compile example_inputs graph_kwargs"],
+}
+# Only a compilation needs these. Importing them would slow a start from the cache.
+SCHEDULING = {
     "torch._inductor.config": ["reorder_for_locality"],
     "torch._inductor.dependencies": ["WeakDep"],
     "torch._inductor.fx_passes.post_grad": ["reorder_for_locality graph"],
@@ -58,7 +62,6 @@ INDUCTOR = {
         "topological_sort_dfs nodes",
         "topological_sort_lpmf",
     ],
-    "torch._inductor.output_code": ["CompiledFxGraph.post_compile example_inputs graph_kwargs"],
 }
 
 
