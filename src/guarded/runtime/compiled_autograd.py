@@ -98,9 +98,8 @@ def _judge(failed: bool) -> None:
     if not leaves:
         return
     first = forwards[0]
-    holds_leaves, program = eager.gradient_programs(first.program, len(leaves))
+    program, holder = eager.stand_in_for_backward(first, leaves)
     program.uses_float16 |= any(run.program.uses_float16 for run in forwards)
-    holder = Run(holds_leaves, first.step, None, state=leaves, root=first.root)
     verdict = Verdict(readings.pack([readings.peak(leaf.grad) for leaf in leaves]))
     run = _Gradients(program, first.step, None, holder, verdict, forwards=forwards)
     pending.submit(Batch([run], backward=True, accumulates=any(f.accumulates for f in forwards)))

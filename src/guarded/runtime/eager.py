@@ -31,8 +31,16 @@ def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
     return run
 
 
+def stand_in_for_backward(forward: Run, leaves: list[Tensor]) -> tuple[Program, Run]:
+    """For a backward that no graph probes: a program with a probe for each leaf's gradient, and a
+    forward run for it that holds the leaves."""
+    holds_leaves, program = gradient_programs(forward.program, len(leaves))
+    program.uses_float16 |= forward.program.uses_float16
+    return program, Run(holds_leaves, forward.step, None, state=leaves, root=forward.root)
+
+
 def gradient_programs(forward: Program, leaves: int) -> tuple[Program, Program]:
-    """For a backward that no graph probes: a half that holds the leaves, and one for `.grad`."""
+    """The two halves of a graph that computes nothing, with one probed input for each leaf."""
     known = _gradient_programs.setdefault(forward, {})
     if leaves not in known:
         gm, nodes = graphs.identity([f"gradient_{index}" for index in range(leaves)])

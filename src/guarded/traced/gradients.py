@@ -82,9 +82,7 @@ def _end(thread: int, current: _Backward) -> None:
         return
     first = current.passed[0].forward
     assert isinstance(first, TracedRun)
-    holds_leaves, program = eager.gradient_programs(first.program, len(current.leaves))
-    program.uses_float16 |= first.program.uses_float16
-    holder = Run(holds_leaves, first.step, None, state=current.leaves, root=first.root)
+    program, holder = eager.stand_in_for_backward(first, current.leaves)
     run = GradientRun(program, first.step, None, holder, passed=current.passed)
     run.accumulates = current.accumulates
     if current.leaves:
