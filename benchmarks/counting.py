@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import guarded
 from benchmarks.workloads import Workload
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 _LATE_BY = 2  # steps
 _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize")

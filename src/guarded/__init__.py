@@ -1,6 +1,6 @@
 """Find where a NaN was born in compiled training, without making the host wait."""
 
-from guarded import passes
+from guarded import passes, testing
 from guarded.anomaly.mode import detect_anomaly
 from guarded.backends import backend
 from guarded.blame.names import register
@@ -32,5 +32,6 @@ __all__ = [
     "protect",
     "register",
     "reset",
+    "testing",
     "watch",
 ]

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import guarded
 from guarded.blame import faults, replay
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 TIERS = pytest.mark.parametrize("replay_bytes", [None, 0], ids=["replay", "probes"])
 ROOT = "root = torch.sqrt(var)"

@@ -131,3 +131,16 @@ def test_a_key_that_torch_ignores_is_an_error_not_an_unguarded_model(monkeypatch
     monkeypatch.setattr(cache, "keyed", lambda *_: torch.enable_grad())
     with pytest.raises(RuntimeError, match="cannot guard this model"):
         start()
+
+
+def test_a_warm_start_takes_both_halves_from_one_trace():
+    def begin():
+        torch.compiler.reset()
+        counters.clear()
+        return torch.compile(lambda x: torch.sqrt(x * 2).sum(), backend="guarded")
+
+    for _ in range(12):  # each stores a forward, and ends before its backward is compiled
+        begin()(torch.ones(4, requires_grad=True))
+    for hits in (0, 1):
+        fault = fault_of(lambda: begin()(torch.zeros(4, requires_grad=True)).backward())
+        assert (fault.op, counters["aot_autograd"]["autograd_cache_hit"]) == ("sqrt", hits)

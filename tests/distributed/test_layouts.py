@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import guarded
 from guarded.optim import ledger
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 SIZES = {"ddp": 2, "fsdp": 2, "tp": 2, "fsdp+tp": 4, "hsdp": 4, "pipeline": 2, "pipeline+fsdp": 4}
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import guarded
 from guarded.faultfiles.saving import save_fault
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 
 class Pool(nn.Module):

@@ -6,7 +6,7 @@ from support import source_of
 from torch import nn
 
 import guarded
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 pl = pytest.importorskip("lightning.pytorch")
 

@@ -7,7 +7,7 @@ from support import source_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import guarded
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")

@@ -7,7 +7,7 @@ from support import compiled, fault_of, source_of
 from torch import nn
 
 import guarded
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])

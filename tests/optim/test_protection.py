@@ -15,8 +15,8 @@ from support import compiled, fault_of, source_of
 from torch import nn
 
 import guarded
-from guarded.optim import norms
-from guarded.recording.verdict import held_back
+from guarded.runtime import norms
+from guarded.testing import held_back
 
 
 class Net(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import nn, optim
 
 import guarded
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 NEVER_WAIT = {
     "AdamW": optim.AdamW,

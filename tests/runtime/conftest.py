@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 
 @pytest.fixture(params=["at_once", "late"])

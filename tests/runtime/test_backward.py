@@ -8,8 +8,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import guarded
-from guarded.recording.verdict import held_back
 from guarded.runtime import backward
+from guarded.testing import held_back
 
 GOOD, ZERO = torch.ones(3), torch.zeros(3)
 

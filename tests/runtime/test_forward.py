@@ -10,8 +10,8 @@ from support import compiled, fault_of, source_of
 from torch import nn
 
 import guarded
-from guarded.recording.verdict import held_back
 from guarded.runtime import calls
+from guarded.testing import held_back
 
 GOOD, BAD = torch.ones(3), -torch.ones(3)
 

@@ -13,9 +13,9 @@ from support import compiled, fault_of
 from torch import nn
 
 import guarded
-from guarded.recording.memory import Kept
-from guarded.recording.runs import Run, Step
-from guarded.recording.verdict import Verdict, held_back
+from guarded.records.memory import Kept
+from guarded.records.record import Run, Step
+from guarded.records.verdict import Verdict, held_back
 from guarded.runtime import pending
 
 GOOD, BAD = torch.ones(3), -torch.ones(3)

@@ -8,10 +8,10 @@ from support import compiled
 from torch import nn
 
 import guarded
-from guarded import guarding
+from guarded.backends import guard
 from guarded.options import LEVELS
-from guarded.recording.verdict import held_back
 from guarded.runtime import backward, outputs
+from guarded.testing import held_back
 
 READS = ("item", "tolist", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__")
 
@@ -113,14 +113,14 @@ def data_dependent(gm):
 
 
 def probed_graphs(monkeypatch, level):
-    graphs, probe = [], guarding.Guard.probe
+    graphs, probe = [], guard.Guard.probe
 
     def recording(self, gm, backward):
         result = probe(self, gm, backward)
         graphs.append(result[0])
         return result
 
-    monkeypatch.setattr(guarding.Guard, "probe", recording)
+    monkeypatch.setattr(guard.Guard, "probe", recording)
     train(whole(level=level), 1)
     assert len(graphs) == 6
     return graphs

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import guarded
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 
 class Root(nn.Module):

@@ -9,7 +9,7 @@ from support import compiled, fault_of
 from torch import nn
 
 import guarded
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 torchrec = pytest.importorskip("torchrec")
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import guarded
-from guarded.recording.verdict import held_back
+from guarded.testing import held_back
 
 IDS = torch.tensor([0, 2, 2])
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from guarded.anomaly.events import Label
@@ -14,6 +13,7 @@ from guarded.anomaly.ledger import Ledger
 from guarded.blame import marks, names
 from guarded.compiler import frames
 from guarded.compiler.dispatch import dense_parts
+from guarded.compiler.private import pytree
 
 
 class ModuleNames:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from guarded.recording.program import Place
+from guarded.records.program import Place
 
 Rows = Sequence[tuple[str, str]]
 

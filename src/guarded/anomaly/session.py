@@ -26,7 +26,7 @@ from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.fault import Fault
 from guarded.options import Options
 from guarded.passes.uninitialised import FILLINGS
-from guarded.recording.runs import Batch, Run, Step, run_of
+from guarded.records.record import Batch, Run, Step, run_of
 from guarded.runtime import calls, eager, loss_scaling, pending
 from guarded.runtime.outputs import tensors_in
 

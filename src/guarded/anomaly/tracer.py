@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from guarded.anomaly.derivatives import Derivatives, Forward
 from guarded.anomaly.events import Event, Label, Scene
@@ -17,10 +16,11 @@ from guarded.blame import advice, marks
 from guarded.blame.marks import Mark
 from guarded.compiler import dispatch, engine
 from guarded.compiler.dispatch import Callers, dense_parts
+from guarded.compiler.private import pytree
 from guarded.passes.graphs import written_arguments
 from guarded.passes.operators import UNKNOWN, Form, Risk, name_of, public_name, rule_for
 from guarded.passes.values import can_be_non_finite
-from guarded.recording.runs import run_of
+from guarded.records.record import run_of
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from guarded.blame.places import is_user_file
 from guarded.compiler.dispatch import Callers, dense_parts
-from guarded.recording.program import Place
+from guarded.records.program import Place
 
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?:\.\w+)?")
 

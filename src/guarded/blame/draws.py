@@ -11,8 +11,8 @@ from torch.fx import Node
 from guarded.compiler.randomness import SEEDS, STAND_INS
 from guarded.passes.operators import name_of
 from guarded.passes.values import dtype_of
-from guarded.recording.memory import generator_of
-from guarded.recording.runs import Run
+from guarded.records.memory import generator_of
+from guarded.records.record import Run
 
 
 @contextlib.contextmanager

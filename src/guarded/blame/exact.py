@@ -10,7 +10,7 @@ from guarded.blame.links import Hop, Site
 from guarded.blame.marks import Lead, Mark
 from guarded.blame.origin import Origin
 from guarded.blame.replay import NotReplayable, Replay, replay
-from guarded.recording.runs import Batch, Run
+from guarded.records.record import Batch, Run
 
 
 def exact_origin(batch: Batch, sink: Site) -> Origin:

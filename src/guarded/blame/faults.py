@@ -16,13 +16,13 @@ from guarded.blame.marks import codes_of
 from guarded.blame.origin import Origin
 from guarded.blame.replay import NotReplayable, why_not
 from guarded.blame.suspects import likely_origin
-from guarded.compiler import engine
+from guarded.compiler import engine, private
 from guarded.fault import Fault, kind_of
 from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import is_fill
 from guarded.ranks import current_rank
-from guarded.recording.runs import Batch, Run
+from guarded.records.record import Batch, Run
 
 log = logging.getLogger("guarded")
 
@@ -165,7 +165,7 @@ def _operator(origin: Origin) -> Described:
     elif rule_of(site.node).form is Form.WAIT:
         fields.update(phase="outside", op=name_of(site.node.all_input_nodes[0].target))
         fields["why"] = advice.RECEIVED
-    elif isinstance(site.node.target, torch._ops.HigherOrderOperator):
+    elif isinstance(site.node.target, private.HigherOrderOperator):
         notes.append(("within", f"`{fields['op']}` counts as one operator; look at what it calls"))
     if origin.mask is not None:
         run, mask = origin.mask

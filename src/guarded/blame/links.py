@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from guarded.compiler import engine
-from guarded.recording.runs import Batch, Run, run_of
+from guarded.records.record import Batch, Run, run_of
 
 
 class Site(NamedTuple):

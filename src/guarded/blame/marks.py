@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from guarded.compiler import private
+from guarded.compiler.private import pytree
 from guarded.fault import Kind
 from guarded.passes.operators import Form, Risk, name_of, rule_for
 from guarded.passes.readings import real_elements
@@ -223,7 +224,7 @@ def _broadcast_back(where: Tensor, operand: Tensor) -> Tensor | None:
 
 def _read_for(mark: Mark, where: Tensor, operand: Mark) -> Tensor | None:
     """The rows of an operand that some elements of the result were computed from, if known."""
-    schema, name = getattr(mark.op, "_schema", None), name_of(mark.op)
+    schema, name = private.schema_of(mark.op), name_of(mark.op)
     if schema is None or not where.dim():
         return None
     args, kwargs = pytree.tree_unflatten(list(mark.leaves), mark.spec)

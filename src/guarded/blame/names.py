@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.fx import Node
 
+from guarded.compiler import private
 from guarded.compiler.frames import uncompiled
-from guarded.recording.runs import Run
+from guarded.records.record import Run
 
 _STEP = re.compile(r"\.([^.,()\[\]]+)|\['([^']+)'\]|\[(\d+)\]|, '([^']+)'\)")
-_PLUMBING = {"_modules", "_parameters", "_buffers", "_orig_mod", "_checkpoint_wrapped_module"}
+_PLUMBING = {*private.MODULE_TABLES, *private.WRAPPED_MODULES}
 
 _registered: list["weakref.ref[nn.Module]"] = []
 

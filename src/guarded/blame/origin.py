@@ -7,7 +7,7 @@ from typing import Any
 from guarded.blame.links import Site
 from guarded.blame.replay import Replay
 from guarded.fault import Kind
-from guarded.recording.runs import Run
+from guarded.records.record import Run
 
 
 @dataclasses.dataclass(frozen=True)

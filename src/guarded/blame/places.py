@@ -12,8 +12,8 @@ from torch.fx import Node
 from guarded.blame import links, names
 from guarded.blame.links import Site
 from guarded.passes.operators import Form, name_of, public_name, rule_of
-from guarded.recording.program import Place
-from guarded.recording.runs import Run
+from guarded.records.program import Place
+from guarded.records.record import Run
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _NOT_THE_USER = tuple(

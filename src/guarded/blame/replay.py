@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
 from torch.fx.node import map_aggregate
-from torch.utils import _pytree as pytree
 
 from guarded.blame import draws, marks, places
 from guarded.blame.links import Site, in_forward
 from guarded.blame.marks import Mark
+from guarded.compiler import private
+from guarded.compiler.private import pytree
 from guarded.compiler.randomness import SEEDS, STAND_INS
 from guarded.passes.graphs import written_by
 from guarded.passes.operators import Form, Risk, name_of, rule_for, rule_of
 from guarded.passes.plan import Role
 from guarded.passes.values import can_be_non_finite, dtype_of
-from guarded.recording.runs import Run
+from guarded.records.record import Run
 
 log = logging.getLogger("guarded")
 
@@ -285,7 +286,7 @@ def _method(name: str) -> Any:
 
 def _storage(value: Any) -> int:
     dense = isinstance(value, Tensor) and value.layout is torch.strided
-    return value.untyped_storage()._cdata if dense else 0
+    return private.storage_key(value) if dense else 0
 
 
 def _widened(value: Any) -> Any:

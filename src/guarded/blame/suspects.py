@@ -26,7 +26,7 @@ from guarded.passes.operators import (
 from guarded.passes.plan import Role, left_operand
 from guarded.passes.uninitialised import is_fill
 from guarded.passes.values import dtype_of, is_floating
-from guarded.recording.runs import Batch, Run
+from guarded.records.record import Batch, Run
 
 _SHORT_LIST = 3  # unlikely places only fill the list up to this length
 _CARRIERS = (Form.VIEW, Form.MOVE)

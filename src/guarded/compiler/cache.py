@@ -52,16 +52,19 @@ def keyed(gm: GraphModule, key: str, on_hit: OnHit) -> Iterator[None]:
 def store(graph: CompiledFxGraph, key: str | None, record: Any) -> None:
     """Point AOTAutograd to an entry with `record` in it, never to the bare graph.
 
-    If that entry is not written, the next start misses it and traces again.
+    The cache loads the first file under a key, and two traces of one model number their nodes
+    differently. So the record is part of the key, or a forward could meet another's backward.
+    If the entry is not written, the next start misses it and traces again.
     """
     bare = graph._fx_graph_cache_key
     if bare is None:
         return
-    name = graph._fx_graph_cache_key = "g" + _digest(f"{bare} {key}".encode())[:51]
+    graph._fx_graph_cache_key = "g" + bare[1:]
     if key is None:
         return
     try:
         data = pickling.dumps(record)
+        name = graph._fx_graph_cache_key = "g" + _digest(f"{bare} {key}".encode() + data)[:51]
         for path in Path(FxGraphCache._get_tmp_dir_for_key(bare)).glob("[!.]*"):
             entry = _Entry(path.read_bytes(), key, data)
             FxGraphCache._write_to_local_cache(name, pickle.dumps(entry))
@@ -106,5 +109,9 @@ class _StoredGraph(CompiledFxGraph):
 def _own_source() -> str:
     """Of the code that decides what is probed and stored."""
     package = Path(__file__).parent.parent
-    files = [package / "guarding.py", *package.glob("passes/*.py"), *package.glob("compiler/*.py")]
+    files = [
+        package / "backends/guard.py",
+        *package.glob("passes/*.py"),
+        *package.glob("compiler/*.py"),
+    ]
     return _digest(b"".join(path.read_bytes() for path in sorted(files)))

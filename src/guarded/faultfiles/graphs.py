@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.utils import _pytree as pytree
 
+from guarded.compiler.private import pytree
 from guarded.compiler.randomness import STAND_INS
 from guarded.faultfiles import operators, values
 from guarded.faultfiles.container import FaultFileError

@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from guarded.compiler import private
+from guarded.compiler.private import OpOverload
 from guarded.compiler.randomness import STAND_INS
 from guarded.passes.operators import name_of
 
@@ -39,7 +40,7 @@ def find(name: str) -> Any:
     packet = getattr(getattr(torch.ops, match[1]), match[2], None)
     op = getattr(packet, match[3], None)
     # torch.ops also holds TorchScript's builtins, `save` among them. The dispatcher does not.
-    if not isinstance(op, OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
+    if not isinstance(op, OpOverload) or not private.is_registered(op):
         return None
     return None if op in STAND_INS else op
 
@@ -54,9 +55,7 @@ def runs_on_cpu(target: Any) -> bool:
     """Whether an operator is known, and any installation of torch can compute it."""
     if find(name_for(target)) is not target:
         return False
-    return not isinstance(target, OpOverload) or (
-        torch._C._dispatch_has_computed_kernel_for_dispatch_key(target.name(), "CPU")
-    )
+    return not isinstance(target, OpOverload) or (private.runs_on_cpu(target))
 
 
 class Recorded:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from guarded.blame import names
 from guarded.compiler.frames import uncompiled
 from guarded.faultfiles.tensors import TensorTable
-from guarded.recording.runs import Run
+from guarded.records.record import Run
 
 
 class Outline(nn.Module):

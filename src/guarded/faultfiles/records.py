@@ -16,10 +16,10 @@ from guarded.faultfiles import graphs, outline, values
 from guarded.faultfiles.tensors import TensorTable
 from guarded.options import Options
 from guarded.passes.plan import Probe, Role
-from guarded.recording.memory import Kept
-from guarded.recording.program import Program
-from guarded.recording.runs import RECORD, Batch, Link, Run, Sink, Step, run_of
-from guarded.recording.verdict import Verdict
+from guarded.records.memory import Kept
+from guarded.records.program import Program
+from guarded.records.record import RECORD, Batch, Link, Run, Sink, Step, run_of
+from guarded.records.verdict import Verdict
 
 
 @dataclasses.dataclass

@@ -19,7 +19,7 @@ from guarded.faultfiles import container, records
 from guarded.faultfiles.tensors import TensorTable, Unsavable
 from guarded.options import Options
 from guarded.ranks import current_rank
-from guarded.recording.runs import Batch, Sink
+from guarded.records.record import Batch, Sink
 
 log = logging.getLogger("guarded")
 

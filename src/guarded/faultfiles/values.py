@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from guarded.compiler.private import OpOverload
 from guarded.faultfiles import operators
 from guarded.faultfiles.tensors import DTYPES, TensorTable, dtype_name
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from guarded.backends import Backend, default
+from guarded.compiler import private
 from guarded.patching import replaced
 
 
@@ -20,8 +21,8 @@ def compiled_in_place(module: nn.Module, backend: Backend, mode: str | None) -> 
     """
     # Given the call of one of torch's own modules, Dynamo would compile nothing.
     is_torchs = type(module).forward.__module__.startswith("torch.")
-    name = "forward" if is_torchs else "_compiled_call_impl"
-    eager = module.forward if is_torchs else module._call_impl
+    name = "forward" if is_torchs else private.COMPILED_MODULE_CALL
+    eager = module.forward if is_torchs else private.uncompiled_call_of(module)
     compiled = torch.compile(eager, backend=backend, mode=mode)
 
     def call(*args: Any, **kwargs: Any) -> Any:

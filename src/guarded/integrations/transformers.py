@@ -10,11 +10,11 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from transformers import Trainer
 
 import guarded
 from guarded.backends import Backend
+from guarded.compiler import private
 from guarded.integrations.compiling import backend_or_default, compiled_in_place
 from guarded.optim.protection import ProtectedOptimizer
 from guarded.optim.scalars import loggable
@@ -74,7 +74,7 @@ class GuardedTrainer(Trainer):
         if self.protected_optimizer is not None and ("loss" in logs or "train_loss" in logs):
             logs["skipped_steps"] = int(self.protected_optimizer.device_stats.skipped)
         for name, value in list(logs.items()):
-            if any(isinstance(leaf, Tensor) for leaf in tree_leaves(value)):
+            if any(isinstance(leaf, Tensor) for leaf in private.pytree.tree_leaves(value)):
                 number = loggable(name, logs.pop(name), self._left_out_of_logs)
                 logs.update({} if number is None else {name: number.item()})
         super().log(logs, *args, **kwargs)
@@ -90,7 +90,9 @@ class GuardedTrainer(Trainer):
             f"optim={optimizer!r}, which updates inside backward": (
                 "lomo" in optimizer or "layerwise" in optimizer
             ),
-            "a model from torch.compile; pass the model itself": hasattr(self.model, "_orig_mod"),
+            "a model from torch.compile; pass the model itself": private.is_compiled_wrapper(
+                self.model
+            ),
             f"torch_compile_backend={args.torch_compile_backend!r}; pass backend= instead": (
                 args.torch_compile_backend not in (None, "inductor", "guarded")
             ),

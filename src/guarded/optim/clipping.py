@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guarded.optim import layouts, norms, sharing
+from guarded.compiler import private
+from guarded.optim import layouts, sharing
 from guarded.optim.scalars import as_scalar
 from guarded.passes.readings import stored
+from guarded.runtime import norms
 
 _EPSILON = 1e-6  # as in torch
 
@@ -90,7 +92,7 @@ def multiply_(gradients: Sequence[Tensor], factor: Tensor) -> None:
         exact = dtype if device.type == "cuda" else torch.promote_types(dtype, torch.float32)
         local = factor.to(device, exact)
         if device.type in ("cpu", "cuda"):
-            torch._foreach_mul_(members, local)
+            private.foreach("mul_")(members, local)
         else:
             for member in members:
                 member.mul_(local)
@@ -127,7 +129,7 @@ def _total(
     if must_be_finite:
         message = f"the total norm of order {p} for the gradients is non-finite"
         if torch.compiler.is_compiling():
-            torch._assert_async(total.isfinite(), message)
+            private.assert_on_device(total.isfinite(), message)
         elif not total.isfinite():
             raise RuntimeError(f"{message}; guarded.protect(optimizer) skips such steps")
     return total, gradients

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from guarded.optim import layouts, norms, sharing
+from guarded.optim import layouts, sharing
 from guarded.optim.clipping import excess, is_non_finite
 from guarded.optim.evidence import NEVER, Evidence, Sign
 from guarded.optim.ownership import Holdings
@@ -15,8 +15,9 @@ from guarded.optim.reuse import reusable_norms
 from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
 from guarded.ranks import has_peers
-from guarded.recording.runs import Batch
-from guarded.recording.verdict import Verdict
+from guarded.records.record import Batch
+from guarded.records.verdict import Verdict
+from guarded.runtime import norms
 from guarded.runtime.loss_scaling import PATIENCE
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from guarded.optim.sharing import constant
 from guarded.passes.operators import Form, rule_of
 from guarded.passes.plan import Probe, Role
-from guarded.recording.program import Program
-from guarded.recording.runs import Batch, Run
+from guarded.records.program import Program
+from guarded.records.record import Batch, Run
 
 NEVER = 2**30
 

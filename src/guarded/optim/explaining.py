@@ -16,7 +16,7 @@ from guarded.optim import sharing
 from guarded.optim.decisions import Decision
 from guarded.passes.plan import Role
 from guarded.ranks import current_rank
-from guarded.recording.runs import Batch
+from guarded.records.record import Batch
 from guarded.runtime import pending
 
 

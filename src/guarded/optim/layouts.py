@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from guarded.optim import wrappers
+from guarded.compiler import parallel, private
 from guarded.ranks import has_peers
 
 _ASK = "pass process_group=, with all the ranks that hold a part of the model"
@@ -48,7 +48,7 @@ def find_layout(
         return None
     plain = [parameter for parameter in parameters if not hasattr(parameter, "device_mesh")]
     meshes = {p.device_mesh: None for p in parameters if hasattr(p, "device_mesh")}
-    groups = wrappers.replica_groups(plain, model)
+    groups = parallel.replica_groups(plain, model)
     ranks = {mesh: frozenset(mesh.mesh.flatten().tolist()) for mesh in meshes}
     ranks |= {g: frozenset(dist.get_process_group_ranks(g)) for g in set(groups) if g is not None}
     if group is None:
@@ -101,4 +101,4 @@ def _span(sets: Sequence[frozenset[int]]) -> int:
 
 
 def _is_root(mesh: Any) -> bool:
-    return mesh._get_root_mesh() is mesh
+    return private.root_mesh(mesh) is mesh

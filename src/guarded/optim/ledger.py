@@ -14,7 +14,7 @@ from guarded.optim import explaining
 from guarded.optim.decisions import Decision
 from guarded.optim.ownership import Holdings
 from guarded.optim.settings import Settings
-from guarded.recording.runs import Batch
+from guarded.records.record import Batch
 from guarded.runlog.writing import RunLog
 from guarded.runtime import pending
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from guarded.compiler import engine
 from guarded.optim.scalars import one_element
 from guarded.options import Options
-from guarded.recording.runs import Batch, Run, run_of
+from guarded.records.record import Batch, Run, run_of
 from guarded.runtime import calls, eager, pending
 
 

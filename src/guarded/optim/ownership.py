@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from guarded.compiler import engine
-from guarded.optim import wrappers
-from guarded.recording.runs import Batch
+from guarded.compiler import engine, parallel
+from guarded.records.record import Batch
 
 
 class Holdings:
@@ -27,10 +26,10 @@ class Holdings:
         order = list(map(id, now))
         if order != self._order:
             self.parameters, self._order, self.ids = now, order, frozenset(order)
-            self._ungathered = wrappers.fsdp_records(now)
-        if self._ungathered and (found := wrappers.gathered(self._ungathered)):
+            self._ungathered = parallel.fsdp_records(now)
+        if self._ungathered and (found := parallel.gathered(self._ungathered)):
             self.ids |= set(map(id, found))
-            self._ungathered = [r for r in self._ungathered if not wrappers.gathered([r])]
+            self._ungathered = [r for r in self._ungathered if not parallel.gathered([r])]
         return self.parameters
 
     def take_part_in(self, batch: Batch, had_the_last: bool) -> bool:

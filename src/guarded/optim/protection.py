@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from guarded.compiler import private
 from guarded.fault import Fault
 from guarded.optim import updates
 from guarded.optim.decisions import Decider, Decision, Scaling
@@ -20,8 +21,8 @@ from guarded.optim.scalars import as_scalar
 from guarded.optim.settings import Settings
 from guarded.optim.statistics import Statistics
 from guarded.optim.updates import Method
-from guarded.recording.runs import Batch
-from guarded.recording.verdict import reads_at_once
+from guarded.records.record import Batch
+from guarded.records.verdict import reads_at_once
 from guarded.runtime import backward, loss_scaling, pending
 
 _KEY, _VERSION = "guarded", 1  # of the counts in a state_dict
@@ -178,7 +179,7 @@ class ProtectedOptimizer(Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # for its own scheduler
+        private.mark_stepped(self.optimizer)
         if self._needs_closure:
             loss, decision = self._step_with_evaluations(closure)
         else:

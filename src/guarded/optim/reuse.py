@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from guarded.optim.sharing import constant
-from guarded.recording.runs import Batch
+from guarded.records.record import Batch
 from guarded.runtime import fused_norms
 
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from guarded.optim.norms import norm_of
 from guarded.passes.readings import widest_dtype
+from guarded.runtime.norms import norm_of
 
 CLAIMS = 3  # from weak to strong: it has bad gradients; made them; made a bad forward value
 

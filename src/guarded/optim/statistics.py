@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from guarded.compiler import private
 from guarded.passes.readings import stored
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
@@ -18,12 +19,14 @@ class Statistics:
     """A flat copy of the statistics, as they were after the last step."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers = [m for m in model.modules() if m._buffers.get("running_mean") is not None]
+        self._layers = [
+            m for m in model.modules() if private.buffers_of(m).get("running_mean") is not None
+        ]
         self._saved: list[Tensor] = []
         self.save()
         _keepers.add(self)
         for layer in self._layers[-1:]:  # layers are loaded in order
-            if _after_load not in layer._load_state_dict_post_hooks.values():
+            if _after_load not in private.load_hooks_of(layer).values():
                 layer.register_load_state_dict_post_hook(_after_load)
 
     def save(self) -> None:
@@ -42,13 +45,13 @@ class Statistics:
             for old, new in zip(self._saved, now, strict=True)
         ]
         for group, flat in zip(groups, self._saved, strict=True):
-            torch._foreach_copy_(group, flat.split([buffer.numel() for buffer in group]))
+            private.foreach("copy_")(group, flat.split([buffer.numel() for buffer in group]))
 
     def _groups(self) -> list[list[Tensor]]:
         groups = defaultdict(list)
         for layer in self._layers:
             for name in _NAMES:
-                if (buffer := layer._buffers.get(name)) is not None:
+                if (buffer := private.buffers_of(layer).get(name)) is not None:
                     groups[buffer.device, buffer.dtype].append(stored(buffer).view(-1))
         return list(groups.values())
 

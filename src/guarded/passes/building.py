@@ -9,6 +9,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from guarded.compiler import private
+
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
@@ -40,5 +42,5 @@ class Builder:
 
     def in_one_kernel(self, nodes: list[Node]) -> list[Node]:
         """The same values. Inductor computes the results of a foreach operator in one launch."""
-        together = self.call(aten._foreach_mul.Scalar, nodes, 1)
+        together = self.call(private.foreach_scaling(), nodes, 1)
         return [self.call(operator.getitem, together, index) for index in range(len(nodes))]

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils import _pytree as pytree
 
+from guarded.compiler import private
+from guarded.compiler.private import pytree
 from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Ends
 
@@ -86,7 +87,7 @@ def written_by(node: Node) -> list[Node]:
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    schema = getattr(op, "_schema", None)
+    schema = private.schema_of(op)
     if schema is not None:
         names = [argument.name for argument in schema.arguments]
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -162,13 +163,15 @@ def call(graph: Graph, function: Any, *args: Any) -> Node:
 def append_output(gm: GraphModule, extra: Node) -> None:
     """Return `extra` too: at the end of a flat tuple or list, else as `(outputs, extra)`."""
     output = gm.graph.output_node()
-    info = getattr(gm.graph._codegen, "pytree_info", None)
+    info = getattr(private.codegen_of(gm.graph), "pytree_info", None)
     old: Any = output.args[0]
     if info is not None:
         leaves = list(old) if isinstance(old, list | tuple) else [old]
         output.args = ([*leaves, extra],)
         layout = _with_extra(pytree.tree_unflatten([0] * len(leaves), info.out_spec), 0)
-        gm.graph._codegen.pytree_info = info._replace(out_spec=pytree.tree_structure(layout))  # type: ignore[attr-defined]
+        private.codegen_of(gm.graph).pytree_info = info._replace(
+            out_spec=pytree.tree_structure(layout)
+        )
     else:
         output.args = (_with_extra(old, extra),)
     output.type = None

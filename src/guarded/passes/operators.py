@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from guarded.compiler import private
+
 
 class Passes(enum.IntEnum):
     """What is certain to show in the result when it is anywhere in an operand."""
@@ -126,7 +128,6 @@ _ROWS: list[tuple[Form, Risk, tuple[Passes, ...], str]] = [
 RULES = {name: Rule(*row[:3]) for row in _ROWS for name in row[3].split()}
 
 _COLLECTIVE = Rule(Form.COLLECTIVE, Risk.NONE, (NO,))
-_COLLECTIVE_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"}
 _PUBLIC_NAMES = {
     r"convert_element_type|to_copy": "to",
@@ -159,7 +160,7 @@ def rule_for(target: Any) -> Rule:
     namespace = getattr(target, "namespace", None)
     if namespace == "aten" and name_of(target).startswith(("assert", "sym_", "local_scalar")):
         return RULES["full"]  # these make no tensor
-    if namespace in _COLLECTIVE_NAMESPACES:
+    if namespace in private.COLLECTIVE_NAMESPACES:
         return RULES.get(name_of(target), _COLLECTIVE)
     package = (getattr(target, "__module__", None) or "").partition(".")[0]
     ours = namespace in ("aten", "prims") if namespace else package in ("torch", "_operator")

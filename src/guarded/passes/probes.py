@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
-from torch.utils import _pytree as pytree
 
+from guarded.compiler.private import pytree
 from guarded.options import Level
 from guarded.passes import readings
 from guarded.passes.graphs import append_output, call, require_graph_module, traced_ends

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guarded.compiler import private
 from guarded.passes.values import can_be_non_finite
 
 
@@ -27,7 +28,7 @@ def stored(tensor: Tensor) -> Tensor:
     """The elements on this rank as a dense view. Not coalesced: on a GPU that would wait."""
     tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
     if tensor.is_sparse:
-        return tensor._values()
+        return private.sparse_values(tensor)  # type: ignore[no-any-return]
     return tensor.values() if tensor.is_nested or tensor.layout is not torch.strided else tensor
 
 

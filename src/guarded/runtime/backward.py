@@ -10,10 +10,10 @@ from torch import Tensor
 from guarded.compiler import engine, frames
 from guarded.passes import readings
 from guarded.passes.plan import Role
-from guarded.recording.memory import keep
-from guarded.recording.program import Program
-from guarded.recording.runs import Batch, Run, are_clean, run_of
-from guarded.recording.verdict import Verdict
+from guarded.records.memory import keep
+from guarded.records.program import Program
+from guarded.records.record import Batch, Run, are_clean, run_of
+from guarded.records.verdict import Verdict
 from guarded.runtime import fused_norms, pending
 from guarded.runtime.outputs import take_verdict
 

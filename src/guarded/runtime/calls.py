@@ -13,7 +13,7 @@ from torch import Tensor
 
 from guarded.compiler import engine, frames
 from guarded.passes.values import can_be_non_finite
-from guarded.recording.runs import Batch, Run, Step, are_clean, run_of
+from guarded.records.record import Batch, Run, Step, are_clean, run_of
 from guarded.runtime import backward, eager, pending
 from guarded.runtime.outputs import tensors_in, tensors_of_result
 

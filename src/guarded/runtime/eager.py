@@ -9,10 +9,10 @@ from guarded.compiler.signature import Argument, Signature
 from guarded.options import Options
 from guarded.passes import graphs, readings
 from guarded.passes.plan import Probe, Role
-from guarded.recording.memory import keep
-from guarded.recording.program import Program
-from guarded.recording.runs import Link, Run, Step
-from guarded.recording.verdict import Verdict
+from guarded.records.memory import keep
+from guarded.records.program import Program
+from guarded.records.record import Link, Run, Step
+from guarded.records.verdict import Verdict
 
 _gradient_programs: "weakref.WeakKeyDictionary[Program, dict[int, tuple[Program, Program]]]"
 _gradient_programs = weakref.WeakKeyDictionary()

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from guarded.blame import names
+from guarded.compiler import private
 from guarded.passes import readings
 from guarded.passes.plan import Role
 from guarded.ranks import is_distributed
-from guarded.recording.runs import Run
+from guarded.records.record import Run
 
 _DENSE = (torch.nn.Parameter, Tensor)
 _ADDED_TO = -1  # `.grad` was there before the backward
@@ -77,7 +78,7 @@ def note(run: Run, outputs: Sequence[Any]) -> None:
             elif type(leaf) not in _DENSE or gradient.layout is not torch.strided:
                 found.append((argument, _OTHER, 0))
             else:
-                found.append((argument, gradient.data_ptr(), gradient._version))
+                found.append((argument, gradient.data_ptr(), private.version_of(gradient)))
 
 
 def remember(runs: list[Run]) -> bool:
@@ -107,7 +108,7 @@ def _stamp(norms: Norms, run: Run, state: Sequence[Any]) -> None:
         if address == _ADDED_TO:
             norms.accumulated.add(id(leaf))
         elif type(gradient) is Tensor and gradient.layout is torch.strided:
-            now = gradient.data_ptr(), gradient._version
+            now = gradient.data_ptr(), private.version_of(gradient)
             shared |= now != (address, version)
             norms.stamps[id(leaf)] = (now == (address, version), *now)
     program = run.program
@@ -127,7 +128,7 @@ def is_untouched(norms: Norms, parameter: Tensor) -> bool:
     stamp, gradient = norms.stamps.get(id(parameter)), parameter.grad
     if stamp is None or type(gradient) is not Tensor or gradient.layout is not torch.strided:
         return False
-    return stamp[1:] == (gradient.data_ptr(), gradient._version)
+    return stamp[1:] == (gradient.data_ptr(), private.version_of(gradient))
 
 
 def backward_norms() -> dict[str, Tensor]:

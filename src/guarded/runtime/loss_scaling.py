@@ -1,6 +1,6 @@
 """Tell a float16 overflow that a loss scaler will cure from one that it will not."""
 
-from guarded.recording.runs import Batch
+from guarded.records.record import Batch
 
 # A scaler halves its scale on each bad step. This many take the usual 65536 far below 1.
 PATIENCE = 30

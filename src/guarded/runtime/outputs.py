@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guarded.recording.runs import Run
-from guarded.recording.verdict import Verdict
+from guarded.records.record import Run
+from guarded.records.verdict import Verdict
 
 _DEEPEST = 8  # containers may hold themselves
 _PLAIN = frozenset((type(None), bool, int, float, str))

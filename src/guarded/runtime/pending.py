@@ -12,7 +12,7 @@ from guarded.blame.faults import blame
 from guarded.fault import Fault, NonFiniteError
 from guarded.faultfiles.saving import save_fault
 from guarded.options import Options
-from guarded.recording.runs import Batch, Sink
+from guarded.records.record import Batch, Sink
 from guarded.runtime import loss_scaling
 
 _BACKLOG = 1024  # past this many batches, the oldest is waited for and judged

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from guarded.backends.guard import Guard
 from guarded.blame.names import register
 from guarded.compiler import functorch, inner
-from guarded.guarding import Guard
 from guarded.options import Options
 from guarded.passes.uninitialised import fill_uninitialised
 

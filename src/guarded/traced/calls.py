@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from guarded.compiler import effects
+from guarded.compiler.private import pytree
 from guarded.traced import recorder
 from guarded.traced.source import Anchor
 

@@ -5,13 +5,14 @@ import copy
 import torch
 from torch.fx import Graph, GraphModule
 
+from guarded.compiler import private
 from guarded.passes.graphs import copy_graph
 
 
 def copy_of(gm: GraphModule) -> GraphModule:
     """Unlike `copy.copy`, keeps unused weights, hooks, and buffers that are not persistent."""
     graph = copy_graph(gm.graph)
-    graph.set_codegen(copy.copy(gm.graph._codegen))
+    graph.set_codegen(copy.copy(private.codegen_of(gm.graph)))
     duplicate = GraphModule(torch.nn.Module(), Graph(), type(gm).__name__)
     for name, value in vars(gm).items():
         vars(duplicate)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value

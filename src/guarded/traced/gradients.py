@@ -8,9 +8,9 @@ from torch import Tensor
 from guarded.anomaly.leaves import LeafHooks
 from guarded.compiler import dispatch, engine, frames
 from guarded.passes import readings
-from guarded.recording.memory import Kept
-from guarded.recording.runs import Run
-from guarded.recording.verdict import Verdict
+from guarded.records.memory import Kept
+from guarded.records.record import Run
+from guarded.records.verdict import Verdict
 from guarded.runtime import backward, eager
 from guarded.traced.runs import GradientRun, TracedRun
 

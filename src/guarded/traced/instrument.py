@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
-from guarded.guarding import dump
+from guarded.backends.guard import dump
 from guarded.options import Options
 from guarded.passes import graphs
 from guarded.passes.probes import insert_portable

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import engine, frames
-from guarded.recording.memory import keep
-from guarded.recording.runs import RECORD, Batch
-from guarded.recording.verdict import Verdict
+from guarded.records.memory import keep
+from guarded.records.record import RECORD, Batch
+from guarded.records.verdict import Verdict
 from guarded.runtime import calls, pending
 from guarded.traced import gradients
 from guarded.traced.runs import TracedRun

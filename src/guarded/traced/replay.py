@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
-from torch.utils import _pytree as pytree
 
 from guarded.anomaly import report
 from guarded.anomaly.events import Event, Label, Scene
@@ -23,12 +22,13 @@ from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable, require_kept
 from guarded.compiler import dispatch, frames
 from guarded.compiler.dispatch import Callers, dense_parts
+from guarded.compiler.private import pytree
 from guarded.fault import Fault
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import FILLINGS
 from guarded.passes.values import can_be_non_finite
-from guarded.recording.runs import Run
+from guarded.records.record import Run
 from guarded.traced.derivatives import differentiated_by
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from guarded.blame.replay import why_not
 from guarded.blame.suspects import likely_origin
 from guarded.fault import Fault, kind_of
 from guarded.passes.plan import Probe, Role
-from guarded.recording.runs import Batch, Run
+from guarded.records.record import Batch, Run
 from guarded.traced import replay
 from guarded.traced.source import Source
 

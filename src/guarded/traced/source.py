@@ -10,11 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
+from guarded.compiler import private
 from guarded.compiler.signature import Argument, Signature
 from guarded.options import Options
 from guarded.passes import graphs
 from guarded.passes.plan import Role, plan_probes
-from guarded.recording.program import Program
+from guarded.records.program import Program
 from guarded.traced.copies import copy_of
 from guarded.traced.derivatives import derivative_nodes
 
@@ -86,7 +87,7 @@ class Anchor(torch.nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Anchor":
         gm = copy_of(self.source.gm)
-        for held in ("_modules", "_parameters", "_buffers"):
+        for held in private.MODULE_TABLES:
             vars(gm)[held] = copy.deepcopy(vars(gm)[held], memo)
         return Anchor(Source(gm, self.source.options))
 

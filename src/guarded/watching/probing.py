@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from guarded.blame import places
-from guarded.compiler import engine, frames
+from guarded.compiler import engine, frames, private
 from guarded.options import Options
 from guarded.passes.plan import Role
-from guarded.recording.program import Place, Program
-from guarded.recording.runs import Batch, Step
-from guarded.recording.verdict import Verdict
+from guarded.records.program import Place, Program
+from guarded.records.record import Batch, Step
+from guarded.records.verdict import Verdict
 from guarded.runtime import backward, calls, pending
 from guarded.watching import features, sharding
 from guarded.watching.features import Layout
@@ -225,7 +225,9 @@ def attach(module: nn.Module, options: Options, stop: bool, process_group: Any) 
 
 
 def _hook_of(module: nn.Module) -> Watch | None:
-    return next((h for h in module._forward_hooks.values() if isinstance(h, Watch)), None)
+    return next(
+        (h for h in private.forward_hooks_of(module).values() if isinstance(h, Watch)), None
+    )
 
 
 @functools.cache
@@ -236,7 +238,7 @@ def _follow_sharding() -> None:
     def carry_over(parent: nn.Module, name: str, new: nn.Module) -> None:
         if not sharding.is_sharded(new) or _hook_of(new) is not None:
             return
-        replaced = parent._modules.get(name)
+        replaced = private.children_of(parent).get(name)
         for old in (replaced, *(m for m in _watched if sharding.stands_in_for(new, m))):
             if old is not None and (hook := _hook_of(old)) is not None:
                 attach(new, hook.options, hook.stop, hook.process_group)

@@ -11,8 +11,8 @@ from guarded.fault import Fault
 from guarded.options import Options
 from guarded.passes import graphs
 from guarded.passes.plan import Probe, Role
-from guarded.recording.program import Program
-from guarded.recording.runs import Batch, Run, run_of
+from guarded.records.program import Program
+from guarded.records.record import Batch, Run, run_of
 from guarded.watching.witness import Witness
 
 

@@ -12,8 +12,8 @@ from guarded.blame import names
 from guarded.blame.advice import LOOK_INSIDE
 from guarded.fault import Fault, Kind, kind_of
 from guarded.passes import readings
-from guarded.recording.program import Place, Program
-from guarded.recording.verdict import Verdict
+from guarded.records.program import Place, Program
+from guarded.records.verdict import Verdict
 
 _MOST_FEATURES_SHOWN = 8
 

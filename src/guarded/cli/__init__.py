@@ -28,11 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         if arguments.command == "replay":
-            from guarded.command.replay import replay
+            from guarded.cli.replay import replay
 
             return replay(arguments.file, arguments.json, arguments.quiet)
         if arguments.command == "report":
-            from guarded.command.report import report
+            from guarded.cli.report import report
 
             return report(arguments.log, arguments.output, arguments.quiet)
         return _run(arguments)
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from guarded.command.run import run
+    from guarded.cli.run import run
 
     words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not words:

@@ -20,8 +20,8 @@ from guarded.fault import Fault, kind_of
 from guarded.passes import readings
 from guarded.passes.plan import Probe, Role
 from guarded.passes.values import static_numel
-from guarded.recording.runs import Batch, Run, Sink, run_of
-from guarded.recording.verdict import Verdict
+from guarded.records.record import Batch, Run, Sink, run_of
+from guarded.records.verdict import Verdict
 from guarded.runtime import eager, pending
 
 _NOTE = "not exact: compiled autograd ran this backward; turn it off to get the operator and line"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from guarded.compiler import private
 from guarded.passes.readings import real_elements, widest_dtype
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
@@ -96,7 +97,7 @@ def _elements(tensor: Tensor, p: float) -> Tensor:
 def _norms_of_alike(tensors: list[Tensor], p: float) -> Tensor:
     first = tensors[0]
     if first.dtype in _NARROW and first.is_cuda and p in (1, 2):
-        return torch.stack(torch._foreach_norm(tensors, p, dtype=torch.float64))
+        return torch.stack(private.foreach("norm")(tensors, p, dtype=torch.float64))
     if first.dtype in _NARROW and first.is_cpu and p == 2:
         norms = _norms_by_rows(tensors)
         if _SMALLEST_SAFE_NORM < sum(norms.tolist()) < math.inf:  # on the CPU, a read is no wait

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from guarded.backends.compiled_autograd import take_over
 from guarded.compiler import compiled_autograd, engine, frames
-from guarded.recording.memory import keep
-from guarded.recording.program import Program
-from guarded.recording.runs import RECORD, Link, Run, run_of
+from guarded.records.memory import keep
+from guarded.records.program import Program
+from guarded.records.record import RECORD, Link, Run, run_of
 from guarded.runtime import calls
-from guarded.runtime.compiled_autograd import take_over
 from guarded.runtime.outputs import take_verdict
 
 

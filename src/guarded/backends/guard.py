@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from guarded.backends.forward import run_forward
 from guarded.blame.names import relative_name
 from guarded.compiler import inner
 from guarded.compiler.signature import Argument, Signature, has_backward, read_signature
@@ -18,9 +19,8 @@ from guarded.options import Options
 from guarded.passes.plan import Ends, Probe, plan_probes
 from guarded.passes.probes import insert_fused
 from guarded.passes.values import dtype_of, static_numel
-from guarded.recording.program import Place, Program
+from guarded.records.program import Place, Program
 from guarded.runtime.backward import run_backward
-from guarded.runtime.forward import run_forward
 
 _SMALL_TANGENT = 4096
 _dumps = itertools.count()

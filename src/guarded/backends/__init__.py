@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
+from guarded.backends.compiled_autograd import around_backward, warn
+from guarded.backends.forward import around_graph
+from guarded.backends.guard import Guard
 from guarded.compiler import compiled_autograd, frames, inner, interfaces
 from guarded.compiler.signature import graph_break_of, read_arguments, read_held
 from guarded.fault import Fault
-from guarded.guarding import Guard
 from guarded.options import Level, Options, split_options
 from guarded.passes.graphs import require_graph_module
 from guarded.passes.uninitialised import fill_uninitialised
-from guarded.runtime.compiled_autograd import around_backward, warn
-from guarded.runtime.forward import around_graph
 
 
 @dataclasses.dataclass(unsafe_hash=True)

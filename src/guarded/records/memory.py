@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guarded.recording.program import Program
+from guarded.records.program import Program
 
 _SHARE_OF_A_STEP = 0.012
 _LEAST_ALLOWANCE = 256 * 1024

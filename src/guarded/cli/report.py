@@ -6,7 +6,7 @@ import stat
 import sys
 from pathlib import Path
 
-from guarded.command.progress import progress
+from guarded.cli.progress import progress
 from guarded.runlog.report import make_page
 
 

@@ -10,9 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import guarded
-from guarded.recording.memory import accounts, keep
-from guarded.recording.runs import run_of
-from guarded.recording.verdict import held_back
+from guarded.records.memory import accounts, keep
+from guarded.records.record import run_of
+from guarded.testing import held_back
 
 LARGE = 2**17  # elements: more than the least allowance
 

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 
-from guarded.command.progress import progress
+from guarded.cli.progress import progress
 from guarded.fault import Fault
 from guarded.faultfiles.loading import NotReproduced, open_fault
 

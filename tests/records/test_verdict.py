@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from guarded.recording.verdict import Verdict, held_back
+from guarded.records.verdict import Verdict, held_back
 
 
 @pytest.mark.parametrize(

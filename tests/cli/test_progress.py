@@ -1,7 +1,7 @@
 import time
 
-from guarded.command import progress as module
-from guarded.command.progress import progress
+from guarded.cli import progress as module
+from guarded.cli.progress import progress
 
 
 def test_long_work_shows_how_far_it_is(capsys, monkeypatch):

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from guarded.fault import Fault
 from guarded.passes.plan import Probe, Role
-from guarded.recording.memory import Kept, Loose, allowance
-from guarded.recording.program import Program
-from guarded.recording.verdict import Verdict
+from guarded.records.memory import Kept, Loose, allowance
+from guarded.records.program import Program
+from guarded.records.verdict import Verdict
 
 RECORD = "guarded_run"  # the attribute of an autograd node that holds its forward run
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
 
+from guarded.compiler.private import pytree
 from guarded.compiler.signature import Argument, Signature, is_generator
 from guarded.options import Options
 from guarded.passes.operators import draws

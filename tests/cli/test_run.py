@@ -81,7 +81,7 @@ def test_a_module_runs_and_flags_reach_the_backend(run, tmp_path):
 def test_a_verdict_still_on_its_way_fails_a_script_that_exits_with_0(run, capsys):
     script = """
         import sys, torch
-        from guarded.recording.verdict import held_back
+        from guarded.testing import held_back
         with held_back(5):
             torch.compile(torch.log)(-torch.ones(2))
         sys.exit(0)

@@ -1,1 +1,0 @@
-"""What the subcommands of `guarded` do. cli.py reads their arguments."""
