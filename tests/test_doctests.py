@@ -37,6 +37,8 @@ def test_examples(name, tmp_path, monkeypatch):
     assert runner.failures == 0
 
 
-@pytest.mark.parametrize("name", [name for name in guarded.__all__ if name not in ("passes", "testing")])
+@pytest.mark.parametrize(
+    "name", [name for name in guarded.__all__ if name not in ("passes", "testing")]
+)
 def test_each_public_name_has_an_example(name):
     assert ">>>" in getattr(guarded, name).__doc__

@@ -10,7 +10,7 @@ from guarded.optim.clipping import clip_grad_norm_, grad_norm
 from guarded.optim.losses import probe_loss
 from guarded.optim.protection import protect
 from guarded.optim.scalars import as_scalar
-from guarded.runtime.control import check, reset
+from guarded.runtime.control import check, poll, reset
 from guarded.runtime.fused_norms import backward_norms
 from guarded.traced.instrument import instrument
 from guarded.watching.watch import watch
@@ -28,6 +28,7 @@ __all__ = [
     "instrument",
     "load_fault",
     "passes",
+    "poll",
     "probe_loss",
     "protect",
     "register",

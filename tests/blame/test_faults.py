@@ -484,7 +484,7 @@ def test_a_failure_inside_replay_leaves_the_suspects(monkeypatch):
     assert "no room" in rows(fault, "note")[0]
 
 
-@pytest.mark.parametrize("part", ["find_origin", "describe"])
+@pytest.mark.parametrize("part", ["find_origin", "finding_of"])
 def test_a_failure_of_blame_itself_leaves_the_fault(part, monkeypatch, caplog):
     monkeypatch.setattr(faults, part, fail)
     with caplog.at_level(logging.ERROR, "guarded"):

@@ -48,6 +48,6 @@ def test_outputs_without_descriptions(monkeypatch):
 
 
 def test_a_forward_whose_autograd_node_cannot_be_found(monkeypatch):
-    monkeypatch.setattr(frames, "_holds_context", lambda frame: False)
+    monkeypatch.setattr(frames, "_AOT", "moved.py")
     with pytest.raises(RuntimeError, match="guarded cannot find which autograd node"):
         compiled(lambda x: x.log())(torch.ones(2, requires_grad=True))

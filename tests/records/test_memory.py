@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import guarded
 from guarded.records.memory import accounts, keep
-from guarded.records.record import run_of
+from guarded.records.record import record_of
 from guarded.testing import held_back
 
 LARGE = 2**17  # elements: more than the least allowance
@@ -46,9 +46,9 @@ def test_held_back_verdicts_stay_within_the_limit_and_give_it_back():
     with held_back(1000):
         for _ in range(5):
             function(activation()[0]).sum().backward()
-            assert 0 < account.total <= 10 * LARGE
+            assert 0 < sum(account.values()) <= 10 * LARGE
         guarded.check()
-    assert account.total == 0
+    assert sum(account.values()) == 0
 
 
 def test_a_caught_fault_gives_its_memory_back():
@@ -112,10 +112,10 @@ def test_an_input_that_inductor_saves_in_another_layout_is_not_held_twice():
 def test_inputs_that_cuda_graphs_would_overwrite_are_copied():
     x, _ = activation(size=4)
     result = compiled(root)(x)
-    program = run_of(result.grad_fn).program
+    program = record_of(result.grad_fn).program
     program.recycles_outputs = True
     given = torch.ones(4)
-    kept, alive = keep(program, [given], 0), weakref.ref(given)
+    kept, alive = keep(program, [given], 0)[0], weakref.ref(given)
     given.zero_()
     del given
     assert alive() is None

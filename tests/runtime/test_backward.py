@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import guarded
-from guarded.runtime import backward
+from guarded.runtime import norms
 from guarded.testing import held_back
 
 GOOD, ZERO = torch.ones(3), torch.zeros(3)
@@ -75,8 +75,10 @@ def test_a_gradient_that_reaches_a_leaf_through_eager_code_is_a_fault(delivery):
 
 def test_leaves_behind_an_eager_residual_stream_are_probed_once(monkeypatch):
     leaf, probed = torch.ones(3, requires_grad=True), []
-    peak = backward.readings.peak
-    monkeypatch.setattr(backward.readings, "peak", lambda x: probed.append(x) or peak(x))
+    real = norms.norms_of
+    monkeypatch.setattr(
+        norms, "norms_of", lambda some, *rest: probed.extend(some) or real(some, *rest)
+    )
     block, x = compiled(lambda x: x.sin()), leaf * 2
     with held_back(1):
         for _ in range(5):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 import threading
 
 import pytest
@@ -10,7 +11,6 @@ from support import compiled, fault_of, source_of
 from torch import nn
 
 import guarded
-from guarded.runtime import calls
 from guarded.testing import held_back
 
 GOOD, BAD = torch.ones(3), -torch.ones(3)
@@ -272,15 +272,16 @@ def test_an_error_between_two_graphs_leaves_the_guard_on(delivery, error):
     assert fault_of(lambda: function(BAD, False)).op == "log"
 
 
-def test_a_call_whose_end_was_interrupted_does_not_swallow_later_ones(monkeypatch):
-    def interrupt():
-        raise KeyboardInterrupt
+def test_a_call_whose_end_was_interrupted_does_not_swallow_later_ones():
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "_end_call":
+            raise KeyboardInterrupt  # which also takes this profiler off
 
     log = compiled(lambda x: x.log())
-    with monkeypatch.context() as patch:
-        patch.setattr(calls, "_end_call", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            log(GOOD)
+    log(GOOD)
+    sys.setprofile(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        log(GOOD)
     assert fault_of(lambda: log(BAD)).op == "log"
 
 

@@ -14,9 +14,10 @@ from torch import nn
 
 import guarded
 from guarded.records.memory import Kept
-from guarded.records.record import Run, Step
-from guarded.records.verdict import Verdict, held_back
+from guarded.records.record import Record, Step
+from guarded.records.verdict import Readings, Verdict
 from guarded.runtime import pending
+from guarded.testing import held_back
 
 GOOD, BAD = torch.ones(3), -torch.ones(3)
 
@@ -64,14 +65,14 @@ def no_collection():
 
 
 def records():
-    kinds = (Run, Step, Verdict, Kept, torch.Tensor)
+    kinds = (Record, Step, Readings, Verdict, Kept, torch.Tensor)
     return collections.Counter(kind for kind in map(type, gc.get_objects()) if kind in kinds)
 
 
 @pytest.mark.parametrize("delay", [None, 3, 10**9], ids=["at_once", "late", "never"])
 @pytest.mark.parametrize("step", [training, faulty, evaluating, without_backward])
 def test_records_do_not_pile_up(monkeypatch, step, delay):
-    monkeypatch.setattr(pending, "_BACKLOG", 5)
+    monkeypatch.setattr(pending, "BACKLOG", 5)
     model = compiled(
         Root(), on_fault=lambda fault: None, replay_bytes=0 if step is faulty else None
     )
@@ -124,7 +125,7 @@ def test_a_deleted_model_is_freed(delivery, had_fault):
 
 
 def test_a_fault_beyond_the_backlog_is_not_lost(monkeypatch):
-    monkeypatch.setattr(pending, "_BACKLOG", 8)
+    monkeypatch.setattr(pending, "BACKLOG", 8)
     model = compiled(Root())
 
     def run():

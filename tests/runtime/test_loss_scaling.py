@@ -4,7 +4,7 @@ from support import compiled, fault_of
 from torch import nn
 
 import guarded
-from guarded.runtime.loss_scaling import PATIENCE
+from guarded.records.history import PATIENCE
 
 
 class Half(nn.Module):
@@ -93,3 +93,26 @@ def test_the_option_overrides_what_the_dtype_suggests(delivery, dtype, setting, 
     step(compiled(Half(dtype), loss_scaling=setting, on_fault=faults.append), weight=0.0)
     guarded.check()
     assert len(faults) == (0 if excused else 1)
+
+
+def test_two_models_that_share_a_graph_have_a_count_each(delivery):
+    faults = []
+    backend = guarded.backend(inner="aot_eager", on_fault=faults.append)
+    sick, well = (torch.compile(Half(), backend=backend) for _ in range(2))
+    for _ in range(PATIENCE + 1):
+        step(sick, weight=0.0)
+        step(well)
+    guarded.check()
+    assert [(fault.op, fault.step) for fault in faults] == [("sqrt", 2 * PATIENCE)]
+
+
+def test_reset_starts_the_count_again(delivery):
+    model = compiled(Half())
+    for _ in range(2):
+        for _ in range(PATIENCE):
+            step(model, weight=0.0)
+        guarded.check()
+        guarded.reset()
+    for _ in range(PATIENCE):
+        step(model, weight=0.0)
+    assert fault_of(lambda: step(model, weight=0.0)).step == PATIENCE

@@ -8,9 +8,9 @@ from support import compiled
 from torch import nn
 
 import guarded
-from guarded.backends import guard
+from guarded.backends import guard, running
 from guarded.options import LEVELS
-from guarded.runtime import backward, outputs
+from guarded.records.verdict import Readings
 from guarded.testing import held_back
 
 READS = ("item", "tolist", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__")
@@ -78,17 +78,16 @@ def test_the_healthy_path_reads_nothing_that_has_not_arrived(build):
 @pytest.mark.parametrize(
     ("read", "expected"),
     [
-        (lambda run: bool(run.verdict.vector.isnan().any()), "__bool__"),
-        (lambda run: run.fired(), "tolist"),
+        (lambda readings: bool(readings.vector.isnan().any()), "__bool__"),
+        (lambda readings: readings.fired(), "tolist"),
     ],
 )
 def test_a_read_added_to_the_healthy_path_is_noticed(monkeypatch, read, expected):
-    def take_and_read(run, results):
-        results = outputs.take_verdict(run, results)
-        read(run)
-        return results
+    def take_and_read(vector):
+        read(readings := Readings(vector))
+        return readings
 
-    monkeypatch.setattr(backward, "take_verdict", take_and_read)
+    monkeypatch.setattr(running, "Readings", take_and_read)
     assert expected in reads_and_waits(whole())[0]
 
 

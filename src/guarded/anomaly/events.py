@@ -1,12 +1,10 @@
 """What is remembered of an operator that gave a non-finite result."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from guarded.blame.finding import Rows
 from guarded.records.program import Place
-
-Rows = Sequence[tuple[str, str]]
 
 
 class Scene(NamedTuple):

@@ -25,7 +25,7 @@ class LeafHooks:
         """
         if node is None or node in self._seen:
             return
-        for found in list(engine.upstream(node, stop=self._seen.__contains__)):
+        for found in engine.upstream([node], known=self._seen):
             leaf = None if found in self._seen else getattr(found, "variable", None)
             self._seen.add(found)
             wanted = leaf is not None and (isinstance(leaf, nn.Parameter) or not parameters_only)

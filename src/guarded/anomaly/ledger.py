@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from guarded.anomaly.events import Label, Rows, Scene
+from guarded.anomaly.events import Label, Scene
 from guarded.blame import marks
+from guarded.blame.finding import Rows
 from guarded.blame.marks import Lead, Mark
 
 # A tensor that stays non-finite and is updated on each step would keep a history without end.

@@ -1,34 +1,26 @@
-"""Walk back from a marked value, and describe its birth as a `Fault`."""
+"""Walk back from a marked value, and describe its birth."""
 
 import linecache
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from guarded.anomaly.events import Event, Rows, Scene
+from guarded.anomaly.events import Event, Scene
 from guarded.anomaly.ledger import Read, writers
-from guarded.blame import advice, marks
+from guarded.blame import advice, faults, marks
+from guarded.blame.finding import Finding, Rows
 from guarded.blame.marks import Birth, Mark
-from guarded.fault import Fault
-
-log = logging.getLogger("guarded")
 
 
-def fault_behind(mark: Mark, reached: str, epoch: int) -> Fault:
+def fault_behind(mark: Mark, reached: str, epoch: int) -> Finding:
     """Never fails: if blame does, the fault is reported without it."""
     try:
         return _describe(marks.find_birth(mark, writers), reached, epoch)
     except Exception as error:
-        log.exception("guarded found a fault but failed to find its origin")
-        return Fault(
-            phase="outside",
-            kind=mark.kind,
-            details=(("reached", reached), ("note", f"finding the origin failed: {error!r}")),
-        )
+        return faults.failure(error, "outside", mark.kind, reached)
 
 
-def _describe(birth: Birth, reached: str, epoch: int) -> Fault:
+def _describe(birth: Birth, reached: str, epoch: int) -> Finding:
     start = _handed_over(birth.path, epoch)
     mark = birth.path[start]
     site: Event | Read = mark.site
@@ -53,19 +45,16 @@ def _describe(birth: Birth, reached: str, epoch: int) -> Fault:
     if scene.place is None and scene.node is not None:
         rows.append(("node", f"{scene.node} (traced without source lines)"))
     unplaced = fields["phase"] == "backward" and scene.place is None and scene.node is None
-    if unplaced:
-        rows.append(("note", "not exact: the forward ran outside detect_anomaly"))
     if birth.mask is not None and not start:
         rows.append(("mask", f"the Inf {_mask_place(birth.mask)} is taken to be deliberate"))
-    rows += [*_path_row(birth.path[start:]), ("reached", reached), *([("why", why)] if why else [])]
-    file, line = scene.place or (None, None)
-    return Fault(
+    return Finding(
         kind=kind,
-        file=file,
-        line=line,
+        place=scene.place,
         exact=fields["phase"] != "outside" and not unplaced,
-        suspects=(scene.place,) if scene.place else (),
-        details=tuple(rows),
+        seen=[*rows, *_path_row(birth.path[start:])],
+        reached=reached,
+        why=why,
+        caveat="the forward ran outside detect_anomaly" if unplaced else None,
         **fields,
     )
 

@@ -20,29 +20,23 @@ from guarded.anomaly.leaves import LeafHooks
 from guarded.anomaly.tracer import Tracer
 from guarded.anomaly.variables import user_place
 from guarded.blame import advice, marks, names
+from guarded.blame.finding import Finding, describe
 from guarded.blame.marks import Mark
 from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.fault import Fault
 from guarded.options import Options
+from guarded.passes.plan import Role
 from guarded.passes.uninitialised import FILLINGS
-from guarded.records.record import Batch, Run, Step, run_of
-from guarded.runtime import calls, eager, loss_scaling, pending
+from guarded.records import history
+from guarded.records.entry import Entry
+from guarded.records.program import Program
+from guarded.records.record import Call, Record, Step, record_of
+from guarded.records.verdict import Readings, Verdict
+from guarded.runtime import calls, pending
 from guarded.runtime.outputs import tensors_in
 
 log = logging.getLogger("guarded")
-
-_MICRO_BATCHES = 32  # backward passes that add to `.grad` count as one step in this many
-
-
-@dataclasses.dataclass(eq=False)
-class _Found(Run):
-    """Carries a finished fault to the safe points."""
-
-    fault: Fault | None = None
-
-    def own_fault(self) -> Fault | None:
-        return self.fault
 
 
 @dataclasses.dataclass
@@ -76,8 +70,7 @@ class Session(Tracer):
         self._backward: _Backward | None = None
         self._step: Step | None = None
         self._faulty: Step | None = None
-        self._overflow: Fault | None = None  # of the latest backward, if it was left to a scaler
-        self._overflows = 0.0  # how many steps in a row were
+        self._overflow: Finding | None = None  # of the latest backward, if it was left to a scaler
         self._saw_scaler = False
         self._seeded_by = Callers([])  # those who have called `backward`
 
@@ -144,7 +137,9 @@ class Session(Tracer):
         if self.latest is None:
             return None
         with dispatch.unobserved():
-            return report.fault_behind(self.latest, "a gradient", self.ledger.epoch)
+            return describe(
+                report.fault_behind(self.latest, advice.SOME_GRADIENT, self.ledger.epoch)
+            )
 
     def close(self) -> None:
         self._abandon_backward()
@@ -153,7 +148,7 @@ class Session(Tracer):
             log.warning(
                 "guarded left this float16 gradient to a loss scaler; if there is none, pass "
                 "loss_scaling=False: %s",
-                self._overflow,
+                describe(self._overflow),
             )
 
     def _join_forward(self, callers: Callers) -> None:
@@ -165,7 +160,7 @@ class Session(Tracer):
         starts = self._forward is None or self._forward.frame is not frame
         if starts:
             self._forward = None
-            self._step = calls.join_step()[0]
+            self._step = calls.join_eagerly()[0].step
             self._forward = _Forward(frame, dispatch.latest_node_number(), [*self.ledger.alive()])
             if not dispatch.is_module_call(frame):
                 handling = sys.exc_info()[1]
@@ -221,7 +216,7 @@ class Session(Tracer):
             if hasattr(node, "variable") and args and isinstance(args[-1], Tensor):
                 self._on_gradient(node.variable, args[-1])  # its hooks have run already
         backward = self._backward
-        if (run := run_of(node)) is not None:
+        if (run := record_of(node)) is not None:
             backward.compiled, self._step = True, run.step
         backward.hooks.follow(node, parameters_only=number != backward.number)
         backward.uses_float16 |= any(getattr(a, "dtype", None) is torch.float16 for a in args)
@@ -260,23 +255,23 @@ class Session(Tracer):
         self._seeded_by = Callers([])
         bad = list(backward.bad.values())
         if not bad:
-            self._overflow, self._overflows = None, 0
+            self._overflow = None
+            history.cured([self])
             return
         if self._step is not None and self._step is self._faulty:
             return
         reached = advice.gradients_reached(bad[0][0], len(bad))
         with dispatch.unobserved():
             fault = report.fault_behind(bad[0][1], reached, self.ledger.epoch)
-        if fault.file is None and backward.compiled:
+        if fault.place is None and backward.compiled:
             return  # the graph's own blame has the line
         setting = self.options.loss_scaling
         scaled = backward.uses_float16 if setting is None else setting
         if scaled and fault.phase in ("backward", "outside"):
             self._overflow = fault
-            self._overflows += 1 / _MICRO_BATCHES if backward.accumulates else 1
-            if self._overflows <= loss_scaling.PATIENCE:
+            if history.may_be_cured([self], backward.accumulates):
                 return
-        self._overflow, self._overflows = None, 0
+        self._overflow = None
         self._submit(fault)
 
     def _open_step(self) -> Step:
@@ -304,13 +299,14 @@ class Session(Tracer):
         if self._step is None or self._step is not self._faulty:
             self._submit(report.fault_behind(mark, reached, self.ledger.epoch))
 
-    def _submit(self, fault: Fault) -> None:
+    def _submit(self, fault: Finding) -> None:
         step = self._open_step()
         if not self.options.ignores(fault.module):
             self._faulty = step
         with dispatch.unobserved():
-            value = torch.full((), math.nan, device="cpu")
-            probed = eager.probe_value(value, step, self.options, "result")
-        run = _Found(probed.program, step, None, verdict=probed.verdict, fault=fault)
-        run.losses = [0]
-        pending.submit(Batch([run], trains=False))
+            readings = Readings(torch.full((1,), math.nan, dtype=torch.float64, device="cpu"))
+        call = Call(step)
+        readings.values, call.losses = [math.nan], {0: [0]}
+        program = Program.of_readings([Role.RESULT], self.options)
+        record = Record(program, call, readings, [], explain=lambda *_: fault)
+        pending.submit(Entry([record], trains=False, verdict=Verdict.of([math.nan])))

@@ -20,7 +20,7 @@ from guarded.compiler.private import pytree
 from guarded.passes.graphs import written_arguments
 from guarded.passes.operators import UNKNOWN, Form, Risk, name_of, public_name, rule_for
 from guarded.passes.values import can_be_non_finite
-from guarded.records.record import run_of
+from guarded.records.record import record_of
 
 aten = torch.ops.aten
 
@@ -215,7 +215,7 @@ class _Call:
     def _scene(self) -> Scene:
         """A derivative is placed at its forward line, unless the user wrote it."""
         forward = self.tracer.derivatives.behind(engine.current_node())
-        if run_of(engine.current_node()) is not None:
+        if record_of(engine.current_node()) is not None:
             return Scene()  # the frames are those of generated code
         if self._is_derivative():
             scene, written_at = forward.scene if forward else Scene(), user_place(self.callers)

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from torch.fx import GraphModule
 
 from guarded.backends.compiled_autograd import around_backward, warn
-from guarded.backends.forward import around_graph
 from guarded.backends.guard import Guard
+from guarded.backends.running import around_graph
 from guarded.compiler import compiled_autograd, frames, inner, interfaces
 from guarded.compiler.signature import graph_break_of, read_arguments, read_held
 from guarded.fault import Fault

@@ -3,7 +3,6 @@
 Nothing says which values of that graph are gradients, so they are read from `.grad` afterwards.
 """
 
-import dataclasses
 import math
 import sys
 import threading
@@ -15,55 +14,60 @@ from typing import Any
 from torch import Tensor
 
 from guarded.blame import advice, names
+from guarded.blame.finding import Finding
 from guarded.compiler import frames
-from guarded.fault import Fault, kind_of
-from guarded.passes import readings
-from guarded.passes.plan import Probe, Role
+from guarded.fault import kind_of
+from guarded.passes.plan import Role
 from guarded.passes.values import static_numel
-from guarded.records.record import Batch, Run, Sink, run_of
-from guarded.records.verdict import Verdict
+from guarded.records.entry import Entry
+from guarded.records.record import Record, Sink, record_of
 from guarded.runtime import eager, pending
 
-_NOTE = "not exact: compiled autograd ran this backward; turn it off to get the operator and line"
+_CAVEAT = "compiled autograd ran this backward; turn it off to get the operator and line"
 
 
 class _Thread(threading.local):
-    taken: Sequence["weakref.ref[Run]"] = ()  # the forwards of the backward that is under way
+    taken: Sequence["weakref.ref[Record]"] = ()  # the forwards of the backward that is under way
+    accumulates = False
 
 
 _thread = _Thread()
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
-class _Gradients(Run):
-    forwards: Sequence[Run]
+def _cause(entry: Entry, sink: Sink) -> Sink:
+    """A loss that was non-finite already can be followed back to its birth."""
+    for run in sink[0].companions:
+        for probe, reading in run.probed() if run.is_unusual() else ():
+            is_number = static_numel(run.program.nodes[probe.node]) == 1
+            if probe.role is Role.RESULT and is_number and not math.isfinite(reading):
+                return run, probe, reading
+    return sink
 
-    def cause(self, batch: Batch, probe: Probe, value: float) -> Sink:
-        """A loss that was non-finite already can be followed back to its birth."""
-        for run in self.forwards:
-            for other, reading in run.readings() if run.is_unusual() else ():
-                is_number = static_numel(run.program.nodes[other.node]) == 1
-                if other.role is Role.RESULT and is_number and not math.isfinite(reading):
-                    return run, other, reading
-        return self, probe, value
 
-    def own_fault(self) -> Fault:
-        assert self.forward is not None
-        sinks = list(self.sinks())
-        leaf = self.forward.state[sinks[0][0].subject]
-        name = names.parameter_name(self, leaf) or names.unnamed(leaf)
-        rows = ("reached", advice.gradients_reached(name, len(sinks))), ("note", _NOTE)
-        return Fault("backward", kind_of(sum(value for _, value in sinks)), details=rows)
+def _explain(entry: Entry, sink: Sink) -> Finding:
+    gradients = sink[0]
+    sinks, leaf = entry.sinks(gradients), gradients.state[sink[1].subject]
+    name = names.parameter_name(gradients, leaf) or names.unnamed(leaf)
+    kind = kind_of(sum(value for _, _, value in sinks))
+    return Finding(
+        "backward", kind, reached=advice.gradients_reached(name, len(sinks)), caveat=_CAVEAT
+    )
 
 
 @frames.never_traced
 def take_over(node: Any) -> None:
     """Compiled autograd is about to run the backward of this node."""
-    forward = run_of(node)
+    forward = record_of(node)
     if forward is not None:
-        forward.had_backward = forward.step.finished = True
-        forward.accumulates = bool(_with_gradients([forward]))
-        _thread.taken = [*(known for known in _thread.taken if known()), weakref.ref(forward)]
+        forward.call.went_back += (forward.number,)
+        forward.step.finished = True
+        taken = [known for known in _thread.taken if known()]
+        if not taken:
+            pending.notice_cleared_gradients(zeroed_too=True)
+        _thread.accumulates = (bool(taken) and _thread.accumulates) or bool(
+            _with_gradients([forward])
+        )
+        _thread.taken = [*taken, weakref.ref(forward)]
     warn()
 
 
@@ -97,17 +101,16 @@ def _judge(failed: bool) -> None:
     leaves = _with_gradients(forwards)
     if not leaves:
         return
-    first = forwards[0]
-    program, holder = eager.stand_in_for_backward(first, leaves)
-    program.uses_float16 |= any(run.program.uses_float16 for run in forwards)
-    verdict = Verdict(readings.pack([readings.peak(leaf.grad) for leaf in leaves]))
-    run = _Gradients(program, first.step, None, holder, verdict, forwards=forwards)
-    pending.submit(Batch([run], backward=True, accumulates=any(f.accumulates for f in forwards)))
+    record = eager.probe_gradients(
+        leaves, forwards[0], companions=forwards, cause=_cause, explain=_explain
+    )
+    entry = Entry([record], backward=True, accumulates=_thread.accumulates)
+    pending.submit(entry)
     if not failed:
-        pending.safe_point(first.step.thread)
+        pending.safe_point(entry.thread, just_ended=entry.steps)
 
 
-def _with_gradients(forwards: Sequence[Run]) -> list[Tensor]:
+def _with_gradients(forwards: Sequence[Record]) -> list[Tensor]:
     state = {id(value): value for run in forwards for value in run.state}
     leaves = (value for value in state.values() if isinstance(value, Tensor) and value.is_leaf)
     return [leaf for leaf in leaves if leaf.requires_grad and leaf.grad is not None]

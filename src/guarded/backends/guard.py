@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from guarded.backends.forward import run_forward
+from guarded.backends.running import run_backward, run_forward
 from guarded.blame.names import relative_name
 from guarded.compiler import inner
 from guarded.compiler.signature import Argument, Signature, has_backward, read_signature
@@ -20,13 +20,12 @@ from guarded.passes.plan import Ends, Probe, plan_probes
 from guarded.passes.probes import insert_fused
 from guarded.passes.values import dtype_of, static_numel
 from guarded.records.program import Place, Program
-from guarded.runtime.backward import run_backward
 
 _SMALL_TANGENT = 4096
 _dumps = itertools.count()
 
 
-class Record(NamedTuple):
+class Probed(NamedTuple):
     """What the runtime needs of a graph. The compile cache stores it."""
 
     gm: GraphModule  # without the probes
@@ -50,7 +49,7 @@ class Guard:
         probed, added, record = self.probe(gm, backward)
         return self.wrap(record, compile(probed, added), recycles_outputs)
 
-    def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Record]:
+    def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Probed]:
         # The compiler changes the graph that it is given, and so do we.
         clean, probed = inner.copy_of(gm), inner.copy_of(gm)
         signature = read_signature(clean, backward, self.arguments)
@@ -62,9 +61,9 @@ class Guard:
         if self.options.dump_dir is not None:
             kind = "backward" if backward else "forward" if trains else "inference"
             dump(probed, probes, self.options.dump_dir, kind)
-        return probed, 1 if probes else 0, Record(clean, probes, backward, trains)
+        return probed, 1 if probes else 0, Probed(clean, probes, backward, trains)
 
-    def wrap(self, record: Record, compiled: inner.Boxed, recycles_outputs: bool) -> inner.Boxed:
+    def wrap(self, record: Probed, compiled: inner.Boxed, recycles_outputs: bool) -> inner.Boxed:
         program = Program(
             record.gm,
             read_signature(record.gm, record.backward, self.arguments),

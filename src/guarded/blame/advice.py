@@ -22,6 +22,7 @@ _NOT_DEFINITE = "the matrix is not positive definite; add a multiple of the iden
 _FLOAT16 = "float16 ends at 65504; scale down earlier, or compute this in bfloat16 or float32"
 _INF_TIMES_0 = "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
 UNINITIALISED = "uninitialised memory is read before it is written; use zeros, or fill it"
+SOME_GRADIENT = "a gradient"
 RECEIVED = "this rank received it from another"
 LOOK_INSIDE = "guarded.detect_anomaly() looks inside such code"
 MASKED_TOO_LATE = (

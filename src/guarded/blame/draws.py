@@ -12,7 +12,7 @@ from guarded.compiler.randomness import SEEDS, STAND_INS
 from guarded.passes.operators import name_of
 from guarded.passes.values import dtype_of
 from guarded.records.memory import generator_of
-from guarded.records.record import Run
+from guarded.records.record import Record
 
 
 @contextlib.contextmanager
@@ -43,8 +43,8 @@ class Seeds:
     Where that makes a difference, the run has a reading of the largest seed.
     """
 
-    def __init__(self, run: Run) -> None:
-        nodes = ((run.program.nodes[probe.node], value) for probe, value in run.readings())
+    def __init__(self, run: Record) -> None:
+        nodes = ((run.program.nodes[probe.node], value) for probe, value in run.probed())
         self._readings = {node: abs(value) for node, value in nodes if node.target is SEEDS}
         self._early: dict[Node, Tensor] = {}
 

@@ -10,12 +10,13 @@ from guarded.blame.links import Hop, Site
 from guarded.blame.marks import Lead, Mark
 from guarded.blame.origin import Origin
 from guarded.blame.replay import NotReplayable, Replay, replay
-from guarded.records.record import Batch, Run
+from guarded.records.entry import Entry
+from guarded.records.record import Record
 
 
-def exact_origin(batch: Batch, sink: Site) -> Origin:
+def exact_origin(entry: Entry, sink: Site) -> Origin:
     """Raises NotReplayable if a run on the way cannot be made to repeat itself."""
-    search = _Search(batch)
+    search = _Search(entry)
     start = search.mark_at(sink)
     if start is None:
         raise NotReplayable("the replay gave a finite value")
@@ -48,17 +49,17 @@ def _made_eagerly(site: Site) -> bool:
 
 
 class _Search:
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.replays: dict[Run, Replay] = {}
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.replays: dict[Record, Replay] = {}
 
-    def replay_of(self, run: Run) -> Replay:
+    def replay_of(self, run: Record) -> Replay:
         if run not in self.replays:
             self.replays[run] = replay(run, self.replay_of(run.forward) if run.forward else None)
         return self.replays[run]
 
     def mark_at(self, site: Site) -> Mark | None:
-        readings = [value for p, value in site.run.readings() if p.node == site.node.name]
+        readings = [value for p, value in site.run.probed() if p.node == site.node.name]
         if site.run.kept is None and readings and all(map(math.isfinite, readings)):
             return None
         found = self.replay_of(site.run).marks.get(site.node)
@@ -69,8 +70,8 @@ class _Search:
         signature = run.program.signature
         if node in signature.tangents:
             # Eager code between two graphs, or an eager loss, may have passed the value on.
-            return self._leads(lead, links.consumers(self.batch, run, node)) or self._leads(
-                lead, links.results_behind(self.batch, run, node), through_a_loss=True
+            return self._leads(lead, links.consumers(self.entry, run, node)) or self._leads(
+                lead, links.results_behind(self.entry, run, node), through_a_loss=True
             )
         if node.op == "placeholder" and (saved := links.in_forward(run, node)):
             return self._leads(lead, [Hop(saved, True)])

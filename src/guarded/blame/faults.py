@@ -1,7 +1,6 @@
-"""Turn a batch whose verdict shows a fault into a `Fault`."""
+"""Turn an entry whose verdict shows a fault into a `Fault`."""
 
 import contextlib
-import dataclasses
 import logging
 import os
 from collections.abc import Iterator
@@ -11,40 +10,47 @@ import torch
 
 from guarded.blame import advice, links, names, places
 from guarded.blame.exact import exact_origin
+from guarded.blame.finding import Finding, describe
 from guarded.blame.links import Site
 from guarded.blame.marks import codes_of
 from guarded.blame.origin import Origin
 from guarded.blame.replay import NotReplayable, why_not
 from guarded.blame.suspects import likely_origin
 from guarded.compiler import engine, private
-from guarded.fault import Fault, kind_of
+from guarded.fault import Fault, Kind, Phase, kind_of
 from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import is_fill
-from guarded.ranks import current_rank
-from guarded.records.record import Batch, Run
+from guarded.records.entry import Entry
+from guarded.records.record import Record, Sink
 
 log = logging.getLogger("guarded")
 
 
-def blame(batch: Batch, run: Run, probe: Probe, reading: float) -> Fault:
+def blame(entry: Entry, sink: Sink) -> Fault:
     """Never fails: if blame does, the fault is reported without it."""
+    run, probe, reading = sink
     try:
-        fault = run.own_fault() or describe(find_origin(batch, run, probe), batch, run, probe)
+        if run.explain is not None:
+            finding = run.explain(entry, sink)
+        else:
+            origin = find_origin(entry, run, probe)
+            finding = finding_of(origin, entry, run, reached_by(entry, run, probe))
     except Exception as error:
-        log.exception("guarded found a fault but failed to find its origin")
-        fault = Fault(
-            phase="backward" if run.program.backward else "forward",
-            kind=kind_of(reading),
-            details=(("note", f"finding the origin failed: {error!r}"),),
+        finding = failure(
+            error, "backward" if run.program.backward else "forward", kind_of(reading)
         )
-    fault = dataclasses.replace(fault, step=run.step.number, rank=current_rank())
     for witness in run.step.witnesses:
         try:
-            fault = witness(fault)
+            finding = witness(finding)
         except Exception:
             log.exception("guarded failed to add what a watched module saw to a fault")
-    return fault
+    return describe(finding, run.step.number)
+
+
+def failure(error: Exception, phase: Phase, kind: Kind, reached: str | None = None) -> Finding:
+    log.exception("guarded found a fault but failed to find its origin")
+    return Finding(phase, kind, reached=reached, note=f"finding the origin failed: {error!r}")
 
 
 @contextlib.contextmanager
@@ -55,57 +61,51 @@ def plain_eager() -> Iterator[None]:
 
 
 @plain_eager()
-def find_origin(batch: Batch, run: Run, probe: Probe) -> Origin:
+def find_origin(entry: Entry, run: Record, probe: Probe) -> Origin:
     """By replay if that is possible, else from the probes alone."""
     sink = Site(run, run.program.nodes[probe.node])
-    overwritten = _weights_are_overwritten(batch)
     try:
-        if overwritten:
-            raise NotReplayable(
-                "the weights are non-finite now, and an optimizer may have made them so before the "
-                "verdict arrived; guarded.protect(optimizer) keeps them clean"
-            )
-        return exact_origin(batch, sink)
+        require_replayable(entry)
+        return exact_origin(entry, sink)
     except Exception as error:
         caveat = why_not(error)
-    return likely_origin(batch, sink, caveat, trust_weights=not overwritten)
+    return likely_origin(entry, sink, caveat, not weights_are_overwritten(entry))
 
 
-def _weights_are_overwritten(batch: Batch) -> bool:
+def require_replayable(entry: Entry) -> None:
+    if entry.captured:
+        raise NotReplayable("a captured step keeps no inputs; run this batch outside the capture")
+    if weights_are_overwritten(entry):
+        raise NotReplayable(
+            "the weights are non-finite now, and an optimizer may have made them so before the "
+            "verdict arrived; guarded.protect(optimizer) keeps them clean"
+        )
+
+
+def weights_are_overwritten(entry: Entry) -> bool:
     """An update from bad gradients spoils many weights; a replay would then blame them."""
-    if not batch.late or not batch.trains:
+    if not entry.late or not entry.had_backward():
         return False
     weights = {
         id(value): value
-        for run in batch.with_forwards()
+        for run in entry.around
         for value in run.state
         if type(value) is torch.nn.Parameter and value.untyped_storage().nbytes()
     }
-    bad = sum(codes_of(value) is not None for value in weights.values())
-    return bad > 1 or (bad == 1 and len(_bad_gradients(batch) or weights) == 1)
+    bad = sum(codes_of(w) is not None for key, w in weights.items() if key not in entry.protected)
+    return bad > 1 or (bad == 1 and len(list(entry.bad_gradients()) or weights) == 1)
 
 
-def _bad_gradients(batch: Batch) -> list[tuple[Run, int, torch.Tensor]]:
-    found: dict[int, tuple[Run, int, torch.Tensor]] = {}
-    for run in batch.runs:
-        order = {name: position for position, name in enumerate(run.program.nodes)}
-        for probe, _ in sorted(run.sinks(), key=lambda sink: order[sink[0].node]):
-            for leaf in run.leaves_behind(probe.subject) if probe.role is Role.GRADIENT else ():
-                found.setdefault(id(leaf), (run, probe.subject, leaf))
-    return list(found.values())
-
-
-def _reached(batch: Batch, run: Run, probe: Probe) -> str:
+def reached_by(entry: Entry, run: Record, probe: Probe) -> str:
     if probe.role is Role.UPDATE:
         return f"the buffer {names.argument_name(run, probe.subject)}"
     if probe.role is Role.RESULT:
         return "the loss" if probe.subject in run.losses else "the result"
-    bad = _bad_gradients(batch)
+    bad = list(entry.bad_gradients())
     if not bad:
-        return "a gradient"
+        return advice.SOME_GRADIENT
     first, argument, leaf = bad[0]
-    assert first.forward is not None
-    if argument in first.escapes:
+    if first.forward is None or first.forward.state[argument] is None:
         name = names.parameter_name(first, leaf) or names.unnamed(leaf)
     else:
         name = names.argument_name(first.forward, argument)
@@ -113,33 +113,21 @@ def _reached(batch: Batch, run: Run, probe: Probe) -> str:
 
 
 @plain_eager()
-def describe(origin: Origin, batch: Batch, run: Run, probe: Probe) -> Fault:
-    site = origin.sites[0]
-    entered = site.node.op in ("placeholder", "get_attr")
-    fields, notes = _entry(origin, batch) if entered else _operator(origin)
-    place = fields.pop("place")
-    others = [places.place_of(other) for other in origin.sites[1:]]
-    exact = origin.exact and fields["phase"] != "outside"
-    why = fields.pop("why", None) or advice.why(
-        fields["phase"], fields.get("op"), origin.kind, origin.inputs
-    )
-    if fields["phase"] == "input" and run.forward is not None and run.forward.losses:
-        why = advice.MASKED_TOO_LATE
-    rows = [
-        *advice.input_rows(origin.inputs),
-        *notes,
-        *_path_row(origin),
-        ("reached", _reached(batch, run, probe)),
-        *([("why", why)] if why else []),
-        *([("note", f"not exact: {origin.caveat}")] if origin.caveat else []),
-    ]
-    return Fault(
+def finding_of(origin: Origin, entry: Entry, run: Record, reached: str) -> Finding:
+    entered = origin.sites[0].node.op in ("placeholder", "get_attr")
+    fields, notes = _entered(origin, entry) if entered else _operator(origin)
+    phase = fields["phase"]
+    if phase == "input" and run.forward is not None and run.forward.losses:
+        fields["why"] = advice.MASKED_TOO_LATE
+    elif "why" not in fields:
+        fields["why"] = advice.why(phase, fields.get("op"), origin.kind, origin.inputs)
+    return Finding(
         kind=origin.kind,
-        file=place[0] if place else None,
-        line=place[1] if place else None,
-        exact=exact,
-        suspects=tuple(dict.fromkeys(filter(None, [place, *others]))),
-        details=tuple(rows),
+        other_places=[places.place_of(other) for other in origin.sites[1:]],
+        exact=origin.exact and phase != "outside",
+        seen=[*advice.input_rows(origin.inputs), *notes, *_path_row(origin)],
+        reached=reached,
+        caveat=origin.caveat,
         **fields,
     )
 
@@ -180,7 +168,7 @@ def _operator(origin: Origin) -> Described:
     return fields, notes
 
 
-def _entry(origin: Origin, batch: Batch) -> Described:
+def _entered(origin: Origin, entry: Entry) -> Described:
     """The value was non-finite when it entered a graph."""
     run, node = site = origin.sites[0]
     program = run.program
@@ -201,7 +189,7 @@ def _entry(origin: Origin, batch: Batch) -> Described:
         used = "this line's result" if made else "the model's result"
         after = "after this graph break" if stopped else f"that uses {used}, as a loss does"
         fields["why"] = f"the gradient was born in the backward of eager code {after}"
-        eager = list(dict.fromkeys(links.eager_nodes_after(batch, run.forward)))
+        eager = list(dict.fromkeys(links.eager_nodes_after(entry, run.forward)))
         fields["op"] = eager[0] if len(eager) == 1 else None
         listed = ", ".join(eager[: advice.MOST_STOPS_SHOWN])
         return fields, [("eager", listed)] if len(eager) > 1 else []

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from guarded.compiler import engine
-from guarded.records.record import Batch, Run, run_of
+from guarded.records.entry import Entry
+from guarded.records.record import Record, eager_nodes, record_of, records_behind
 
 
 class Site(NamedTuple):
-    run: Run
+    run: Record
     node: Node
 
 
@@ -19,7 +19,7 @@ class Hop(NamedTuple):
     direct: bool  # the very same tensor, with no eager code between
 
 
-def producers(run: Run, argument: int) -> list[Hop]:
+def producers(run: Record, argument: int) -> list[Hop]:
     """The results of earlier runs that an argument of a forward run may have come from."""
     link = run.links.get(argument)
     if link is None:
@@ -32,22 +32,21 @@ def producers(run: Run, argument: int) -> list[Hop]:
         if index < len(other.outputs) and other.outputs[index] is link.tensor
     ]
     if link.grad_fn is not None:
-        nodes = engine.upstream(link.grad_fn, stop=lambda node: run_of(node) is not None)
-        behind = [other for other in map(run_of, nodes) if other is not None]
+        behind = records_behind(link.grad_fn)
     else:
         behind = [] if link.from_caller else earlier[:1]
-    if hops and (link.grad_fn is None or run_of(link.grad_fn) is not None):
+    if hops and (link.grad_fn is None or record_of(link.grad_fn) is not None):
         return hops[:1]
     return hops[:1] + [Hop(site, False) for other in behind for site in results(other)]
 
 
-def consumers(batch: Batch, run: Run, tangent: Node) -> list[Hop]:
+def consumers(entry: Entry, run: Record, tangent: Node) -> list[Hop]:
     """The gradients of other backward runs that a tangent of a backward run may have come from."""
     assert run.forward is not None
     wanted = run.program.signature.tangents[tangent]
     nodes = [node for index, node in run.forward.program.signature.results if index == wanted]
     hops = []
-    for other in batch.runs[: batch.runs.index(run)] if run in batch.runs else ():
+    for other in entry.records[: entry.records.index(run)] if run in entry.records else ():
         for argument, gradient in other.program.signature.gradients if other.forward else ():
             assert other.forward is not None
             for (source, node), direct in producers(other.forward, argument):
@@ -56,12 +55,12 @@ def consumers(batch: Batch, run: Run, tangent: Node) -> list[Hop]:
     return hops
 
 
-def results_behind(batch: Batch, run: Run, tangent: Node) -> list[Hop]:
+def results_behind(entry: Entry, run: Record, tangent: Node) -> list[Hop]:
     """The forward results that an eager loss may have made a tangent from, its own first."""
     assert run.forward is not None
     wanted = run.program.signature.tangents[tangent]
     own = [node for index, node in run.forward.program.signature.results if index == wanted]
-    forwards = [other.forward for other in batch.runs if other.forward]
+    forwards = [other.forward for other in entry.records if other.forward]
     consumed = {
         hop.site for other in forwards for index in other.links for hop in producers(other, index)
     }
@@ -70,18 +69,17 @@ def results_behind(batch: Batch, run: Run, tangent: Node) -> list[Hop]:
     return [hop for hop in hops if hop.site not in consumed]
 
 
-def eager_nodes_after(batch: Batch, forward: Run) -> list[str]:
+def eager_nodes_after(entry: Entry, forward: Record) -> list[str]:
     """The autograd nodes of the eager code between a forward run and later ones, last first."""
-    for other in batch.with_forwards():
+    for other in entry.around:
         for link in other.links.values():
-            nodes = engine.upstream(link.grad_fn, stop=lambda node: run_of(node) is not None)
-            behind = list(nodes) if link.grad_fn is not None else []
-            if any(run_of(node) is forward for node in behind[1:]):
-                return [n.name() for n in behind if run_of(n) is None and n.next_functions]
+            behind = eager_nodes(link.grad_fn) if link.grad_fn is not None else []
+            if any(record_of(node) is forward for node in behind[1:]):
+                return [n.name() for n in behind if record_of(n) is None and n.next_functions]
     return []
 
 
-def in_forward(run: Run, node: Node) -> Site | None:
+def in_forward(run: Record, node: Node) -> Site | None:
     """The forward node that a backward run was handed, or computes again."""
     if run.forward is None or node in run.program.signature.tangents:
         return None
@@ -97,12 +95,12 @@ def in_forward(run: Run, node: Node) -> Site | None:
     return Site(run.forward, spare[renamed.index(node)]) if len(spare) == len(renamed) else None
 
 
-def results(run: Run) -> list[Site]:
+def results(run: Record) -> list[Site]:
     return [Site(run, node) for _, node in run.program.signature.results]
 
 
-def runs_before(run: Run) -> Iterator[Run]:
+def runs_before(run: Record) -> Iterator[Record]:
     """The earlier forward runs of the same step, latest first."""
-    runs = [reference() for reference in run.step.runs]
+    runs = [reference() for reference in run.step.records]
     position = runs.index(run) if run in runs else len(runs)
     return (other for other in reversed(runs[:position]) if other is not None)

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from guarded.compiler import private
 from guarded.compiler.frames import uncompiled
-from guarded.records.record import Run
+from guarded.records.record import Record
 
 _STEP = re.compile(r"\.([^.,()\[\]]+)|\['([^']+)'\]|\[(\d+)\]|, '([^']+)'\)")
 _PLUMBING = {*private.MODULE_TABLES, *private.WRAPPED_MODULES}
@@ -36,9 +36,9 @@ def register(model: nn.Module) -> None:
     _registered.append(weakref.ref(model))
 
 
-def roots(run: Run) -> list[nn.Module]:
+def roots(run: Record) -> list[nn.Module]:
     """The models that may hold a run's modules."""
-    return models((run.forward or run).root)
+    return models(run.call.root)
 
 
 def models(called: "weakref.ref[nn.Module] | None" = None) -> list[nn.Module]:
@@ -47,7 +47,7 @@ def models(called: "weakref.ref[nn.Module] | None" = None) -> list[nn.Module]:
     return [uncompiled(model) for model in known if model is not None]
 
 
-def parameter_name(run: Run, tensor: Tensor) -> str | None:
+def parameter_name(run: Record, tensor: Tensor) -> str | None:
     return next((".".join(name) for name in _names_of(run, tensor)), None)
 
 
@@ -59,7 +59,7 @@ def plain(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _PLUMBING)
 
 
-def module_name(run: Run, node: Node) -> tuple[str | None, str | None]:
+def module_name(run: Record, node: Node) -> tuple[str | None, str | None]:
     """The name and type of the module that a node ran in."""
     run = run.forward or run
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
@@ -70,13 +70,13 @@ def module_name(run: Run, node: Node) -> tuple[str | None, str | None]:
     return name, kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
 
 
-def tensor_name(run: Run, node: Node) -> str:
+def tensor_name(run: Record, node: Node) -> str:
     """The name of the parameter, buffer or argument that a forward input stands for."""
     index = run.program.signature.arguments.get(node)
     return plain(str(node.target)) if index is None else argument_name(run, index)
 
 
-def argument_name(run: Run, index: int) -> str:
+def argument_name(run: Record, index: int) -> str:
     source = run.program.arguments[index].source
     if run.program.arguments[index].is_state:
         path = path_of(source)
@@ -103,7 +103,7 @@ def path_of(source: str) -> list[str]:
     return [step for step in steps if step not in _PLUMBING]
 
 
-def _resolve(run: Run, source: str) -> str:
+def _resolve(run: Record, source: str) -> str:
     path = path_of(source)
     best: tuple[int, list[str]] = (0, [])
     for argument, value in zip(run.program.arguments, run.state, strict=False):
@@ -126,7 +126,7 @@ def _shared(first: list[str], second: list[str]) -> int:
     return next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
-def _names_of(run: Run, tensor: object) -> Iterator[list[str]]:
+def _names_of(run: Record, tensor: object) -> Iterator[list[str]]:
     for root in roots(run):
         for named in (root.named_parameters, root.named_buffers):
             for name, candidate in named(remove_duplicate=False):
@@ -134,7 +134,7 @@ def _names_of(run: Run, tensor: object) -> Iterator[list[str]]:
                     yield plain(name).split(".")
 
 
-def _caller(run: Run) -> tuple[str | None, str | None]:
+def _caller(run: Record) -> tuple[str | None, str | None]:
     module = run.module() if run.module else None
     if module is None:
         return None, None

@@ -7,7 +7,7 @@ from typing import Any
 from guarded.blame.links import Site
 from guarded.blame.replay import Replay
 from guarded.fault import Kind
-from guarded.records.record import Run
+from guarded.records.record import Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,4 +19,4 @@ class Origin:
     mask: Site | None = None  # where the deliberate Inf was written that the culprit misused
     inputs: Sequence[tuple[str, Any]] = ()  # of the user's operator, by name
     caveat: str | None = None  # why it is not exact
-    replays: Mapping[Run, Replay] = dataclasses.field(default_factory=dict)
+    replays: Mapping[Record, Replay] = dataclasses.field(default_factory=dict)

@@ -13,7 +13,7 @@ from guarded.blame import links, names
 from guarded.blame.links import Site
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.records.program import Place
-from guarded.records.record import Run
+from guarded.records.record import Record
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _NOT_THE_USER = tuple(
@@ -65,7 +65,7 @@ def is_backward(site: Site) -> bool:
     return tag not in ("is_forward", "must_be_in_forward") and links.in_forward(*site) is None
 
 
-def forward_operator(site: Site) -> tuple[Run, list[Node]]:
+def forward_operator(site: Site) -> tuple[Record, list[Node]]:
     """The pieces of the forward operator that a node is one of, or is the derivative of."""
     run, node = site
     key = node.meta.get("seq_nr"), node.stack_trace

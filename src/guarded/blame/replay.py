@@ -22,7 +22,7 @@ from guarded.passes.graphs import written_by
 from guarded.passes.operators import Form, Risk, name_of, rule_for, rule_of
 from guarded.passes.plan import Role
 from guarded.passes.values import can_be_non_finite, dtype_of
-from guarded.records.record import Run
+from guarded.records.record import Record
 
 log = logging.getLogger("guarded")
 
@@ -42,7 +42,7 @@ def why_not(error: Exception) -> str:
     return f"the replay failed: {error!r:.200}"
 
 
-def require_kept(run: Run) -> None:
+def require_kept(run: Record) -> None:
     if run.kept is None:
         lost = "the inputs were not kept: raise replay_bytes"
         raise NotReplayable("replay is off" if run.program.options.replay_bytes == 0 else lost)
@@ -58,7 +58,7 @@ class Assumptions:
 
 
 class Replay(Interpreter):
-    def __init__(self, run: Run, assumptions: Assumptions, forward: "Replay | None") -> None:
+    def __init__(self, run: Record, assumptions: Assumptions, forward: "Replay | None") -> None:
         super().__init__(run.program.gm)
         self.extra_traceback = False
         self.record, self.assumptions, self.forward = run, assumptions, forward
@@ -84,7 +84,7 @@ class Replay(Interpreter):
         assert kept is not None
         inputs = dict(zip(self.record.program.inputs, kept.inputs, strict=True))
         written = _written_inputs(self.record)
-        with draws.rewound(kept.random_states):
+        with draws.rewound(kept.random_states or {}):
             self._seeds.draw_early()
             for node in self.graph.nodes:
                 if node.op == "output" or (until is not None and until <= self.saved.keys()):
@@ -103,7 +103,7 @@ class Replay(Interpreter):
     def disagreement(self) -> str | None:
         """The first probe that fired in only one of the real run and this one."""
         program = self.record.program
-        for probe, reading in self.record.readings():
+        for probe, reading in self.record.probed():
             mark = self.marks.get(program.nodes[probe.node])
             here = self.columns[probe.node] if probe.role is Role.COLUMN else bool(mark)
             if bool(here) == math.isfinite(reading):
@@ -229,7 +229,7 @@ class Replay(Interpreter):
         return mark
 
 
-def replay(run: Run, forward: Replay | None) -> Replay:
+def replay(run: Record, forward: Replay | None) -> Replay:
     """A replay of `run` that fires the same probes as it did."""
     require_kept(run)
     for node in run.program.gm.graph.nodes:
@@ -249,7 +249,7 @@ def replay(run: Run, forward: Replay | None) -> Replay:
     )
 
 
-def _candidates(run: Run) -> Iterator[Assumptions]:
+def _candidates(run: Record) -> Iterator[Assumptions]:
     nodes = run.program.gm.graph.nodes
     fused = run.program.options.inner == "inductor" and any(dtype_of(n) in _HALF for n in nodes)
     empties = any(rule_of(node).form is Form.UNINITIALISED for node in nodes)
@@ -259,7 +259,7 @@ def _candidates(run: Run) -> Iterator[Assumptions]:
                 yield Assumptions(unrounded, state_was_bad, garbage)
 
 
-def _written_inputs(run: Run) -> set[Node]:
+def _written_inputs(run: Record) -> set[Node]:
     """The inputs that the run has changed, and that a replay must not change again."""
     signature = run.program.signature
     updated = {index for index, _ in signature.updates}
@@ -272,7 +272,7 @@ def _written_inputs(run: Run) -> set[Node]:
     return {node for node in written if node.op in ("placeholder", "get_attr")}
 
 
-def _require_storage(run: Run) -> None:
+def _require_storage(run: Record) -> None:
     assert run.kept is not None
     for value in run.kept.inputs:
         dense = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided

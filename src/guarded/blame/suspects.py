@@ -26,7 +26,8 @@ from guarded.passes.operators import (
 from guarded.passes.plan import Role, left_operand
 from guarded.passes.uninitialised import is_fill
 from guarded.passes.values import dtype_of, is_floating
-from guarded.records.record import Batch, Run
+from guarded.records.entry import Entry
+from guarded.records.record import Record
 
 _SHORT_LIST = 3  # unlikely places only fill the list up to this length
 _CARRIERS = (Form.VIEW, Form.MOVE)
@@ -77,18 +78,18 @@ def _is_bad_now(site: Site, code: int, trust_weights: bool) -> bool:
 class _Facts:
     """What one run's readings say of each of its nodes."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Record) -> None:
         self.seen: dict[Node, int] = {}  # it held this
-        self.usual: set[Node] = set()
+        self.harmless: set[Node] = set()
         self.at_most: dict[Node, int] = {}  # it held nothing worse
         self.clean_columns: set[Node] = set()
         self.masked: set[Node] = set()  # it may hold an Inf that was written on purpose
-        for index, (probe, value) in enumerate(run.readings()):
+        for index, (probe, value) in enumerate(run.probed()):
             node = run.program.nodes[probe.node]
             code = FINITE if math.isfinite(value) else NAN if math.isnan(value) else INF
             if code != FINITE:
                 self.seen[node] = code
-                self.usual.update([node] if index in run.program.usual else [])
+                self.harmless.update([node] if index in run.harmless else [])
             if probe.role is not Role.COLUMN:
                 self._limit(node, code)
             elif code == FINITE and (operand := left_operand(node)) is not None:
@@ -110,7 +111,7 @@ class _Facts:
         for node in run.program.gm.graph.nodes:
             carries = rule_of(node).form in _CARRIERS or name_of(node.target) in _KEEP_MASKS
             inherits = carries and not self.masked.isdisjoint(node.all_input_nodes)
-            holds = inherits or node in self.usual or _writes_inf(node)
+            holds = inherits or node in self.harmless or _writes_inf(node)
             if holds and self.at_most.get(node) != FINITE:
                 self.masked.add(node)
 
@@ -127,8 +128,8 @@ class _Region:
     earlier: dict[Site, bool]  # fired probes that lead here, and whether they must have
 
 
-def likely_origin(batch: Batch, sink: Site, caveat: str, trust_weights: bool) -> Origin:
-    search = _Search(batch)
+def likely_origin(entry: Entry, sink: Site, caveat: str, trust_weights: bool) -> Origin:
+    search = _Search(entry)
     regions = [search.explore(sink)]
     also: list[list[Site]] = [[]]  # by region: suspects that remain if the step to it was wrong
     while (step := search.next_back(regions[-1])) is not None:
@@ -145,11 +146,11 @@ def likely_origin(batch: Batch, sink: Site, caveat: str, trust_weights: bool) ->
 
 
 class _Search:
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self._facts: dict[Run, _Facts] = {}
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self._facts: dict[Record, _Facts] = {}
 
-    def facts(self, run: Run) -> _Facts:
+    def facts(self, run: Record) -> _Facts:
         if run not in self._facts:
             self._facts[run] = _Facts(run)
         return self._facts[run]
@@ -175,10 +176,10 @@ class _Search:
 
     def next_back(self, region: _Region) -> tuple[Site, bool] | None:
         def merit(site: Site) -> tuple[bool, int, bool]:
-            return not self._is_usual(site), self.seen(site), region.earlier[site]
+            return not self._is_harmless(site), self.seen(site), region.earlier[site]
 
         best = max(region.earlier, key=merit, default=None)
-        if best is None or (self._is_usual(best) and self.likely(region)):
+        if best is None or (self._is_harmless(best) and self.likely(region)):
             return None
         return best, region.earlier[best]
 
@@ -188,7 +189,7 @@ class _Search:
             risk_of(node) is Risk.DOMAIN for _, node in region.sites if node.op != "placeholder"
         ):
             return False
-        return any(self._is_usual(site) or _writes_inf(site.node) for site in region.sites)
+        return any(self._is_harmless(site) or _writes_inf(site.node) for site in region.sites)
 
     def likely(self, region: _Region) -> list[Site]:
         scored = [(self._risk(site, region), site) for site in region.sites]
@@ -221,7 +222,7 @@ class _Search:
     def _comes_from_eager_code(self, site: Site) -> bool:
         run, node = site
         if node in run.program.signature.tangents:
-            return not any(hop.direct for hop in links.consumers(self.batch, run, node))
+            return not any(hop.direct for hop in links.consumers(self.entry, run, node))
         index = run.program.signature.arguments.get(node, -1)
         return index in run.links and not any(hop.direct for hop in links.producers(run, index))
 
@@ -247,8 +248,8 @@ class _Search:
             return Risk.MASK
         return Risk.NONE if _is_tame(node) else risk
 
-    def _is_usual(self, site: Site) -> bool:
-        return site.node in self.facts(site.run).usual
+    def _is_harmless(self, site: Site) -> bool:
+        return site.node in self.facts(site.run).harmless
 
     def _sources(self, site: Site) -> Iterator[tuple[Site, Passes]]:
         run, node = site
@@ -257,8 +258,8 @@ class _Search:
         if (forward := links.in_forward(run, node)) is not None:
             yield forward, Passes.BOTH
         elif node in signature.tangents:
-            hops = links.consumers(self.batch, run, node)
-            for hop in links.results_behind(self.batch, run, node):
+            hops = links.consumers(self.entry, run, node)
+            for hop in links.results_behind(self.entry, run, node):
                 yield hop.site, Passes.NOTHING
         elif node in signature.arguments:
             hops = links.producers(run, signature.arguments[node])

@@ -22,12 +22,9 @@ def on_capture(context: Any, callback: Callable[[Any], None]) -> None:
     key_of = getattr(function, "_compiled_autograd_key", None)
     if key_of is None:
         raise unsupported("whether compiled autograd runs a backward")
-    if getattr(key_of, "callback", None) is callback:
-        return
 
     def key(node: Any) -> Any:
         callback(node)
         return key_of(node)
 
-    key.callback = callback  # type: ignore[attr-defined]
     function._compiled_autograd_key = staticmethod(key)

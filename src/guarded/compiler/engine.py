@@ -1,9 +1,11 @@
 """Where the autograd engine is, and what lies upstream of a node."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
+
+REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"  # it reaches leaves that no edge leads to
 
 queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -34,28 +36,21 @@ def reaches(leaf: torch.Tensor) -> bool:
         return False
 
 
-def anchor_of(value: torch.Tensor) -> Any:
-    """What keeps the node of a custom Function alive. In torch 2.11 its Python object does not."""
-    if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
-        return None
-    with torch.enable_grad():
-        return value.view_as(value).grad_fn
+def upstream(starts: Iterable[Any], stop: str = "", known: Container[Any] = ()) -> list[Any]:
+    """The autograd nodes that `starts` send gradients to, themselves first.
 
-
-def _edges(node: Any) -> Any:
-    try:
-        return node.next_functions
-    except RuntimeError:  # such a node without an anchor: its graph is gone
-        return ()
-
-
-def upstream(*nodes: Any, stop: Callable[[Any], bool]) -> Iterator[Any]:
-    """The autograd nodes that `nodes` send gradients to, themselves first; none past a `stop`."""
-    seen, queue = set(nodes), list(dict.fromkeys(nodes))
+    The search ends at a node that has the attribute `stop`, or is `known`.
+    """
+    queue = list(dict.fromkeys(starts))
+    seen = {None, *queue}
     for current in queue:
-        yield current
-        if not stop(current):
-            for following, _ in _edges(current):
-                if following is not None and following not in seen:
+        if current not in known and getattr(current, stop, None) is None:
+            try:
+                edges = current.next_functions
+            except RuntimeError:  # in torch 2.11, the node of a custom Function dies with its graph
+                continue
+            for following, _ in edges:
+                if following not in seen:
                     seen.add(following)
                     queue.append(following)
+    return queue

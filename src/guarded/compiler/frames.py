@@ -4,7 +4,9 @@ torch.compile tells a backend about graphs, never about calls. Which module a sh
 serving, and when a call with graph breaks ends, can only be read from the Python stack.
 """
 
+import itertools
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
@@ -16,6 +18,7 @@ from guarded.compiler.interfaces import unsupported
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+RESULT = "result"  # the variable of a compiled call that holds it, from torch 2.13 on
 UNKNOWN = object()
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -27,11 +30,8 @@ COMPILED_CALL = next(
     ),
     None,
 )
+_AOT = "runtime_wrappers.py"
 _RESUMED = "torch_dynamo_resume_in"
-_MARK = "__guarded_call__"
-
-# The frames of the outermost compiled call, of the outermost module call and of the innermost.
-Stack = tuple[FrameType | None, FrameType | None, FrameType | None]
 
 
 def require_known_frames() -> None:
@@ -39,9 +39,26 @@ def require_known_frames() -> None:
         raise unsupported("where a compiled call ends")
 
 
-def read_stack(frame: FrameType | None) -> Stack:
-    """From `frame` outwards. Hold the frames no longer than the call."""
-    compiled = outermost = innermost = None
+def at_end_of_calls(callback: Callable[[], None]) -> Callable[[], Callable[[], None]]:
+    """A hook for `locate`, in the form of Dynamo's: entering gives what is called on leaving."""
+    return itertools.repeat(callback).__next__
+
+
+def locate(
+    frame: Any, trains: bool = False, hook: Any = None
+) -> tuple[Any, FrameType | None, dict[str, Any] | None, Any, Any]:
+    """What lies around `frame`. Hold none of it for longer than the call.
+
+    Returns the autograd node of a forward graph that `trains`, the frame of the outermost compiled
+    call, the variables of the outermost call of any kind, and weak references to the outermost
+    module and the innermost. The compiled function gets `hook`, if it does not have it yet.
+    """
+    context = compiled = outermost = innermost = root = module = None
+    if trains:
+        while (code := frame.f_code).co_name != "forward" or not code.co_filename.endswith(_AOT):
+            if (frame := frame.f_back) is None:
+                raise unsupported("which autograd node a forward graph belongs to")
+        context = frame.f_locals["ctx"]
     while frame is not None:
         code = frame.f_code
         if code is MODULE_CALL:
@@ -50,7 +67,31 @@ def read_stack(frame: FrameType | None) -> Stack:
         elif code is COMPILED_CALL:
             compiled = frame
         frame = frame.f_back
-    return compiled, outermost, innermost
+    variables = None
+    if compiled is not None:
+        variables = compiled.f_locals
+        if hook is not None and hook not in (hooks := variables["self"].enter_exit_hooks):
+            hooks.append(hook)
+            variables["cleanups"].append(hook())  # this call has begun without it
+    if innermost is not None:
+        variables = innermost.f_locals
+        root = module = weakref.ref(variables["self"])
+        if outermost is not innermost:
+            variables = outermost.f_locals  # type: ignore[union-attr]
+            root = weakref.ref(variables["self"])
+        if type(wrapper := root()) is eval_frame.OptimizedModule:  # it may not outlive the call
+            root = weakref.ref(wrapper._modules["_orig_mod"])
+        if type(wrapper := module()) is eval_frame.OptimizedModule:
+            module = weakref.ref(wrapper._modules["_orig_mod"])
+    return context, compiled, variables, root, module
+
+
+def arguments_in(variables: dict[str, Any]) -> list[Any]:
+    return [*variables["args"], *variables["kwargs"].values()]
+
+
+def outermost_compiled_call() -> FrameType | None:
+    return locate(sys._getframe(1))[1]
 
 
 def innermost_compiled_call() -> FrameType | None:
@@ -72,15 +113,6 @@ def _unwrapped(module: Any) -> torch.nn.Module:
     return inside  # type: ignore[no-any-return]
 
 
-def visit(frame: FrameType) -> tuple[bool, torch.nn.Module | None, list[Any]]:
-    """Of a call: whether it is met for the first time, its module, and its arguments."""
-    variables = frame.f_locals
-    first = _MARK not in variables
-    variables[_MARK] = True
-    module = _unwrapped(variables["self"]) if frame.f_code is MODULE_CALL else None
-    return first, module, [*variables["args"], *variables["kwargs"].values()]
-
-
 def on_return(compiled_call: FrameType, callback: Callable[[], None]) -> None:
     """Run `callback` when the call ends, by a return or by an error."""
     compiled_call.f_locals["cleanups"].append(callback)
@@ -88,30 +120,15 @@ def on_return(compiled_call: FrameType, callback: Callable[[], None]) -> None:
 
 def result_of(compiled_call: FrameType) -> Any:
     """UNKNOWN in versions of torch that do not hold it in a variable."""
-    return compiled_call.f_locals.get("result", UNKNOWN)
+    return compiled_call.f_locals.get(RESULT, UNKNOWN)
 
 
-def forward_context(depth: int) -> tuple[Any, int]:
-    """From inside a forward graph: the autograd node whose backward will run its other half.
-
-    Also returns the depth at which it was found, which is where to look first the next time.
-    """
-    try:
-        frame: FrameType | None = sys._getframe(depth)
-    except ValueError:
-        frame = None
-    if frame is None or not _holds_context(frame):
-        frame, depth = sys._getframe(0), 0
-        while not _holds_context(frame):
-            frame, depth = frame.f_back, depth + 1
-            if frame is None:
-                raise unsupported("which autograd node a forward graph belongs to")
-    return frame.f_locals["ctx"], depth
-
-
-def _holds_context(frame: FrameType) -> bool:
-    code = frame.f_code
-    return code.co_name == "forward" and code.co_filename.endswith("runtime_wrappers.py")
+def is_held(reference: "weakref.ref[torch.Tensor]", ours: int) -> bool:
+    """For a torch that hides results: whether anyone but autograd, and `ours` of us, holds one."""
+    holders = sys.getrefcount(reference()) - 1
+    value: Any = reference()
+    # All holders in C++ share one reference.
+    return value is not None and holders > ours + int(value._use_count() > 1)
 
 
 def resumed_at() -> tuple[str, int] | None:

@@ -32,7 +32,7 @@ def foreach(name: str) -> Any:
 
 
 def foreach_scaling() -> OpOverload:
-    return torch.ops.aten._foreach_mul.Scalar  # type: ignore[no-any-return]
+    return torch.ops.aten._foreach_mul.Scalar
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -48,7 +48,7 @@ def codegen_of(graph: Graph) -> Any:
 
 
 def storage_key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
 
 def is_registered(op: OpOverload) -> bool:

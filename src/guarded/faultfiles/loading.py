@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from guarded.blame import faults
+from guarded.blame.finding import describe
 from guarded.fault import Fault
 from guarded.faultfiles import container, records
 from guarded.faultfiles.operators import Recorded
@@ -27,7 +28,7 @@ class SavedFault:
     """What `load_fault` returns. `fault` is the fault as the training run reported it."""
 
     fault: Fault
-    _record: records.Record | str = dataclasses.field(repr=False)  # or why there is none
+    _record: records.Saved | str = dataclasses.field(repr=False)  # or why there is none
     _torch: str = dataclasses.field(repr=False)
 
     def replay(self) -> Fault:
@@ -50,21 +51,18 @@ class SavedFault:
     def _replayed(self) -> tuple[Fault, list[tuple[str, Tensor]]]:
         if isinstance(self._record, str):
             raise NotReproduced(f"the file holds only the report: {self._record}")
-        batch, (run, probe, _) = self._record.batch, self._record.sink
+        entry, (run, probe, _) = self._record.entry, self._record.sink
         with torch.device("cpu"), _source_as_it_was(self.fault):
-            origin = faults.find_origin(batch, run, probe)
+            origin = faults.find_origin(entry, run, probe)
             if not origin.replays:
                 saved_by = "" if self._torch == torch.__version__ else f" (torch {self._torch})"
                 raise NotReproduced(f"the saved fault{saved_by} did not recur: {origin.caveat}")
-            fault = faults.describe(origin, batch, run, probe)
+            found = faults.finding_of(origin, entry, run, faults.reached_by(entry, run, probe))
         if isinstance(origin.sites[0].node.target, Recorded):
-            note = (
-                "note",
-                "the results of this operator were stored in the file, not computed again",
-            )
-            fault = dataclasses.replace(fault, details=(*fault.details, note))
+            note = "the results of this operator were stored in the file, not computed again"
+            found = dataclasses.replace(found, note=note)
         kept = {n: getattr(self.fault, n) for n in ("step", "microbatch", "rank", "source_lines")}
-        return dataclasses.replace(fault, **kept), list(origin.inputs)
+        return dataclasses.replace(describe(found), **kept), list(origin.inputs)
 
 
 def load_fault(path: str | os.PathLike[str]) -> SavedFault:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from guarded.blame import names
 from guarded.compiler.frames import uncompiled
 from guarded.faultfiles.tensors import TensorTable
-from guarded.records.record import Run
+from guarded.records.record import Record
 
 
 class Outline(nn.Module):
@@ -29,16 +29,16 @@ class Outline(nn.Module):
         return (pair for pair in self.callers if pair[0] is not None)
 
 
-def callers_of(runs: Sequence[Run]) -> list[nn.Module]:
+def callers_of(runs: Sequence[Record]) -> list[nn.Module]:
     return list({id(m): m for run in runs if (m := caller_of(run)) is not None}.values())
 
 
-def caller_of(run: Run) -> nn.Module | None:
+def caller_of(run: Record) -> nn.Module | None:
     module = run.module() if run.module else None
     return None if module is None else uncompiled(module)
 
 
-def encode(runs: Sequence[Run], tensors: TensorTable) -> dict[str, Any]:
+def encode(runs: Sequence[Record], tensors: TensorTable) -> dict[str, Any]:
     """Call this last: it names the tensors that are in the table by then."""
     roots = {id(root): root for run in runs for root in names.roots(run)}.values()
     known: dict[int, str] = {}

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,42 +11,40 @@ import torch
 from torch import Tensor
 
 from guarded.blame.replay import Replay
-from guarded.compiler import engine
 from guarded.compiler.signature import Argument, Signature
 from guarded.faultfiles import graphs, outline, values
 from guarded.faultfiles.tensors import TensorTable
 from guarded.options import Options
 from guarded.passes.plan import Probe, Role
+from guarded.records.entry import Entry
 from guarded.records.memory import Kept
 from guarded.records.program import Program
-from guarded.records.record import RECORD, Batch, Link, Run, Sink, Step, run_of
-from guarded.records.verdict import Verdict
+from guarded.records.record import (
+    RECORD,
+    Call,
+    EagerNode,
+    Link,
+    Record,
+    Sink,
+    Step,
+    record_of,
+    records_behind,
+)
+from guarded.records.verdict import Readings
 
 
 @dataclasses.dataclass
-class Record:
-    batch: Batch
+class Saved:
+    entry: Entry
     sink: Sink
-    runs: list[Run]
-    alive: list[Any]  # what the runs refer to only weakly
-
-
-class _Eager:
-    """Stands for the autograd nodes of eager code between two graphs."""
-
-    def __init__(self, name: str, behind: Sequence[Any] = ()) -> None:
-        self._name = name
-        self.next_functions = [(node, 0) for node in behind]
-
-    def name(self) -> str:
-        return self._name
+    alive: list[Any]  # what the records refer to only weakly
 
 
 def encode(
-    batch: Batch, sink: Sink, replays: Mapping[Run, Replay], tensors: TensorTable
+    faulty: Entry, sink: Sink, replays: Mapping[Record, Replay], tensors: TensorTable
 ) -> dict[str, Any]:
     """Every run that blame may look at, but inputs only for those that it had to replay."""
-    runs = _runs_around(batch)
+    runs = _runs_around(faulty)
     numbers = {run: number for number, run in enumerate(runs)}
     steps = list(dict.fromkeys(run.step for run in runs))
     callers = {id(module): number for number, module in enumerate(outline.callers_of(runs))}
@@ -60,17 +59,17 @@ def encode(
     for run in runs:
         wanted = graphs.nodes_to_record(run.program.gm)
         results = replays[run].values_of(wanted) if wanted and run in replays else []
-        key = run if results else run.program
+        key = run if results else (run.program, run.harmless)
         if key not in shared:
             shared[key] = len(programs)
             recorded = dict(zip(wanted, results or [None] * len(wanted), strict=True))
-            programs.append(_encode_program(run.program, recorded, tensors))
+            programs.append(_encode_program(run, recorded, tensors))
         entries.append(
             {
                 "graph": shared[key],
                 "step": steps.index(run.step),
                 "forward": numbers[run.forward] if run.forward else None,
-                "readings": _encode_readings(run.verdict, tensors),
+                "readings": _encode_readings(run.readings, tensors),
                 "kept": _encode_kept(run.kept, tensors) if run in replays else None,
                 "state": [tensors.mention(v) if isinstance(v, Tensor) else None for v in run.state],
                 "links": [
@@ -82,71 +81,87 @@ def encode(
                 "finals": list(run.finals),
                 "caller": callers.get(id(outline.caller_of(run))),
                 "escapes": [
-                    [index, list(map(tensors.mention, leaves)), _encode_readings(verdict, tensors)]
-                    for index, (leaves, verdict) in run.escapes.items()
+                    [
+                        index,
+                        list(map(tensors.mention, bad)),
+                        values.encode([math.nan] * len(bad), tensors),
+                    ]
+                    for index in (run.forward.links if run.forward else ())
+                    if (run.forward or run).state[index] is None
+                    and (bad := faulty.leaves_behind(run, index))
                 ],
             }
         )
     for run, entry in zip(runs, entries, strict=True):
-        leaves = [*(run.forward or run).state, *(v for e in run.escapes.values() for v in e[0])]
-        entry["excused"] = [tensors.find(leaf) for leaf in leaves if id(leaf) in run.excused]
+        leaves = [*(run.forward or run).state, *faulty.upstream]
+        entry["excused"] = [tensors.find(leaf) for leaf in leaves if id(leaf) in faulty.judged]
+        entry["excused"] = [number for number in entry["excused"] if number is not None]
     return {
         "graphs": programs,
         "runs": entries,
         "steps": [[numbers[run] for run in _runs_of(step) if run in numbers] for step in steps],
-        "batch": [numbers[run] for run in batch.runs],
-        "trains": batch.trains,
+        "batch": [numbers[run] for run in faulty.records],
+        "trains": faulty.trains,
         "sink": [numbers[sink[0]], list(sink[0].program.probes).index(sink[1])],
         "names": outline.encode(runs, tensors),
     }
 
 
-def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Record:
+def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Saved:
     model = outline.Outline(entry["names"], tensors)
     programs = [_decode_program(program, tensors) for program in entry["graphs"]]
-    steps = [Step(0, 0) for _ in entry["steps"]]
-    runs = [Run(programs[r["graph"]], steps[r["step"]], None) for r in entry["runs"]]
-    contexts = [_Eager("CompiledFunctionBackward") for _ in runs]
+    steps = [Step(0, 0, []) for _ in entry["steps"]]
+    contexts = [EagerNode("CompiledFunctionBackward") for _ in entry["runs"]]
     passed: dict[int, Tensor] = {}
+    runs: dict[int, Record] = {}
+    spoilt: dict[int, Tensor] = {}
+    judged: set[int] = set()
 
     def reference(number: int) -> "weakref.ref[Tensor]":
         return weakref.ref(passed.setdefault(number, torch.empty(0)))
 
-    def grad_fn(maker: dict[str, Any] | None) -> _Eager | None:
+    def grad_fn(maker: dict[str, Any] | None) -> EagerNode | None:
         if maker is None:
             return None
         behind = [contexts[number] for number in maker["behind"]]
-        return behind[0] if maker["guarded"] else _Eager(str(maker["name"]), behind)
+        return behind[0] if maker["guarded"] else EagerNode(str(maker["name"]), behind)
 
-    for run, context, fields in zip(runs, contexts, entry["runs"], strict=True):
-        setattr(context, RECORD, run)
-        run.forward = None if fields["forward"] is None else runs[fields["forward"]]
-        run.verdict = _decode_readings(fields["readings"])
-        run.kept = _decode_kept(fields["kept"], tensors)
-        run.state = [None if number is None else tensors[number] for number in fields["state"]]
-        run.links = {
-            index: Link(reference(number), grad_fn(maker), from_caller)
-            for index, number, from_caller, maker in fields["links"]
-        }
-        run.outputs = [None if n is None else reference(n) for n in fields["outputs"]]
-        run.losses, run.finals, run.root = fields["losses"], fields["finals"], weakref.ref(model)
-        if fields["caller"] is not None:
-            run.module = weakref.ref(model.callers[fields["caller"]][1])
-        for index, leaves, readings in fields["escapes"]:
-            verdict = _decode_readings(readings)
-            assert verdict is not None
-            run.escapes[index] = [tensors[number] for number in leaves], verdict
-        run.excused = frozenset(id(tensors[number]) for number in fields["excused"])
+    forwards_first = sorted(enumerate(entry["runs"]), key=lambda run: run[1]["forward"] is not None)
+    for number, fields in forwards_first:
+        call = Call(steps[fields["step"]], weakref.ref(model))
+        call.outputs[0] = [None if n is None else reference(n) for n in fields["outputs"]]
+        call.losses, call.finals = {0: fields["losses"]}, {0: fields["finals"]}
+        caller = fields["caller"]
+        runs[number] = Record(
+            programs[fields["graph"]],
+            call,
+            _decode_readings(fields["readings"]),
+            _decode_kept(fields["kept"], tensors),
+            None if fields["forward"] is None else runs[fields["forward"]],
+            state=[None if n is None else tensors[n] for n in fields["state"]],
+            links={
+                index: Link(reference(n), grad_fn(maker), from_caller)
+                for index, n, from_caller, maker in fields["links"]
+            },
+            module=None if caller is None else weakref.ref(model.callers[caller][1]),
+        )
+        setattr(contexts[number], RECORD, runs[number])
+        for _, leaves, readings in fields["escapes"]:
+            pairs = zip(leaves, values.decode(readings, (), {}), strict=True)
+            spoilt.update({id(tensors[n]): tensors[n] for n, v in pairs if not math.isfinite(v)})
+        judged.update(id(tensors[n]) for n in fields["excused"])
     for step, members in zip(steps, entry["steps"], strict=True):
-        step.runs.extend(weakref.ref(runs[number]) for number in members)
+        step.records.extend(weakref.ref(runs[number]) for number in members)
     last = runs[entry["sink"][0]]
-    batch = Batch([runs[n] for n in entry["batch"]], last.program.backward, entry["trains"])
-    probe, reading = list(last.readings())[entry["sink"][1]]
-    return Record(batch, (last, probe, reading), runs, [model, passed])
+    faulty = Entry([runs[n] for n in entry["batch"]], last.program.backward, entry["trains"])
+    faulty.upstream, faulty.spoilt = list(spoilt.values()), frozenset(spoilt)
+    faulty.judged = frozenset(judged)
+    probe, reading = list(last.probed())[entry["sink"][1]]
+    return Saved(faulty, (last, probe, reading), [model, passed, runs])
 
 
-def _runs_around(batch: Batch) -> list[Run]:
-    runs = list(dict.fromkeys(batch.with_forwards()))
+def _runs_around(faulty: Entry) -> list[Record]:
+    runs = list(faulty.around)
     seen, steps = set(runs), set()
     for run in runs:
         near = [other for link in run.links.values() for other in _runs_behind(link)]
@@ -158,69 +173,69 @@ def _runs_around(batch: Batch) -> list[Run]:
     return runs
 
 
-def _runs_of(step: Step) -> list[Run]:
-    return [run for reference in step.runs if (run := reference()) is not None]
+def _runs_of(step: Step) -> list[Record]:
+    return [run for reference in step.records if (run := reference()) is not None]
 
 
-def _runs_behind(link: Link) -> list[Run]:
-    if link.grad_fn is None:
-        return []
-    nodes = engine.upstream(link.grad_fn, stop=lambda node: run_of(node) is not None)
-    return [run for run in map(run_of, nodes) if run is not None]
+def _runs_behind(link: Link) -> list[Record]:
+    return [] if link.grad_fn is None else records_behind(link.grad_fn)
 
 
-def _maker(link: Link, numbers: Mapping[Run, int]) -> dict[str, Any] | None:
+def _maker(link: Link, numbers: Mapping[Record, int]) -> dict[str, Any] | None:
     if link.grad_fn is None:
         return None
     return {
         "name": link.grad_fn.name(),
-        "guarded": run_of(link.grad_fn) is not None,
+        "guarded": record_of(link.grad_fn) is not None,
         "behind": [numbers[run] for run in _runs_behind(link)],
     }
 
 
-def _encode_readings(verdict: Verdict | None, tensors: TensorTable) -> Any:
-    return None if verdict is None else values.encode(list(verdict.values()), tensors)
+def _encode_readings(readings: Readings | None, tensors: TensorTable) -> Any:
+    return None if readings is None else values.encode(list(readings.read()), tensors)
 
 
-def _decode_readings(entry: Any) -> Verdict | None:
+def _decode_readings(entry: Any) -> Readings | None:
     if entry is None:
         return None
-    readings = values.decode(entry, (), {})
-    return Verdict(torch.tensor(readings, dtype=torch.float64, device="cpu"))
+    readings = Readings(
+        torch.tensor(values.decode(entry, (), {}), dtype=torch.float64, device="cpu")
+    )
+    readings.values = readings.vector.tolist()
+    return readings
 
 
 def _encode_kept(kept: Kept | None, tensors: TensorTable) -> dict[str, Any]:
     """What another device drew is stored with the nodes that drew it."""
     assert kept is not None
-    state = kept.random_states.get(torch.device("cpu"))
+    state = (kept.random_states or {}).get(torch.device("cpu"))
     return {
         "inputs": values.encode(list(kept.inputs), tensors),
         "random_state": None if state is None else base64.b64encode(state.numpy().data).decode(),
     }
 
 
-def _decode_kept(entry: dict[str, Any] | None, tensors: Sequence[Tensor]) -> Kept | None:
+def _decode_kept(entry: dict[str, Any] | None, tensors: Sequence[Tensor]) -> list[Kept]:
     if entry is None:
-        return None
+        return []
     kept = Kept(values.decode(entry["inputs"], tensors, {}))
     if entry["random_state"] is not None:
         state = bytearray(base64.b64decode(entry["random_state"]))
         kept.random_states = {torch.device("cpu"): torch.frombuffer(state, dtype=torch.uint8)}
-    return kept
+    return [kept]
 
 
 def _encode_program(
-    program: Program, recorded: Mapping[Any, Any], tensors: TensorTable
+    run: Record, recorded: Mapping[Any, Any], tensors: TensorTable
 ) -> dict[str, Any]:
-    signature = program.signature
+    program, signature = run.program, run.program.signature
     return {
         "nodes": graphs.encode(program.gm, recorded, tensors),
         "backward": program.backward,
         "trains": program.trains,
         "inner": program.options.inner,
         "probes": [[probe.node, probe.role.value, probe.subject] for probe in program.probes],
-        "usual": sorted(program.usual),
+        "usual": sorted(run.harmless),
         "sources": [[a.source, a.is_tensor, a.is_state, a.has_grad] for a in program.arguments],
         "graph_break": list(program.graph_break),
         "resumed_at": program.resumed_at,
@@ -254,5 +269,5 @@ def _decode_program(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Program
         arguments=[Argument(*fields) for fields in entry["sources"]],
         graph_break=[(file, line) for file, line in entry["graph_break"]],
         resumed_at=entry["resumed_at"] and tuple(entry["resumed_at"]),
-        usual=frozenset(entry["usual"]),
+        harmless=frozenset(entry["usual"]),
     )

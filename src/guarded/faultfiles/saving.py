@@ -1,7 +1,6 @@
 """Write a fault to a file, within limits, without ever stopping training."""
 
 import contextlib
-import dataclasses
 import itertools
 import linecache
 import logging
@@ -14,12 +13,14 @@ from typing import Any
 import torch
 
 from guarded.blame import faults
+from guarded.blame.finding import with_rows
 from guarded.fault import Fault, places_of
 from guarded.faultfiles import container, records
 from guarded.faultfiles.tensors import TensorTable, Unsavable
 from guarded.options import Options
 from guarded.ranks import current_rank
-from guarded.records.record import Batch, Sink
+from guarded.records.entry import Entry
+from guarded.records.record import Sink
 
 log = logging.getLogger("guarded")
 
@@ -27,18 +28,18 @@ _ABANDONED_AFTER = 3600  # seconds without a write, for the partial file of a ki
 
 
 def save_fault(
-    folder: str | os.PathLike[str], batch: Batch | None, sink: Sink | None, fault: Fault
+    folder: str | os.PathLike[str], entry: Entry | None, sink: Sink | None, fault: Fault
 ) -> Fault:
     """The fault, with a row that names its file or says why there is none. Never raises."""
     try:
-        row = _save(Path(folder).expanduser().absolute(), batch, sink, fault)
+        row = _save(Path(folder).expanduser().absolute(), entry, sink, fault)
     except Exception as error:
         log.debug("saving a fault failed", exc_info=True)
         row = f"no: writing to {os.fspath(folder)} failed: {error}"
-    return dataclasses.replace(fault, details=(*fault.details, ("saved", row)))
+    return with_rows(fault, ("saved", row))
 
 
-def _save(folder: Path, batch: Batch | None, sink: Sink | None, fault: Fault) -> str:
+def _save(folder: Path, entry: Entry | None, sink: Sink | None, fault: Fault) -> str:
     options = sink[0].program.options if sink else Options()
     folder.mkdir(parents=True, exist_ok=True)
     rank = fault.rank or current_rank()
@@ -49,9 +50,9 @@ def _save(folder: Path, batch: Batch | None, sink: Sink | None, fault: Fault) ->
     path = _free_name(folder, fault.step, rank)
     header = _header(fault)
     try:
-        if batch is None or sink is None or sink[0].own_fault() is not None:
+        if entry is None or sink is None or sink[0].explain is not None:
             raise Unsavable("no guarded graph holds the fault")
-        _write_whole(path, header, batch, sink)
+        _write_whole(path, header, entry, sink)
         return str(path)
     except Unsavable as error:
         reason = str(error)
@@ -62,14 +63,14 @@ def _save(folder: Path, batch: Batch | None, sink: Sink | None, fault: Fault) ->
     return f"{path} (the report only: {reason})"
 
 
-def _write_whole(path: Path, header: dict[str, Any], batch: Batch, sink: Sink) -> None:
+def _write_whole(path: Path, header: dict[str, Any], entry: Entry, sink: Sink) -> None:
     run, probe, _ = sink
-    origin = faults.find_origin(batch, run, probe)
+    origin = faults.find_origin(entry, run, probe)
     if not origin.replays:
         raise Unsavable(origin.caveat or "it could not be replayed")
     tensors = TensorTable()
     with faults.plain_eager():
-        record = records.encode(batch, sink, origin.replays, tensors)
+        record = records.encode(entry, sink, origin.replays, tensors)
     manifest = container.encode_manifest({**header, "record": record, "tensors": tensors.entries})
     # An upper bound: the manifest is stored compressed, and each member has two headers.
     size = tensors.size + len(manifest) + 200 * (len(tensors.entries) + 2)

@@ -66,7 +66,9 @@ def clip_grad_norm_(
         raise ValueError(f"max_norm must be 0 or more, not {max_norm}")
     with torch.no_grad():
         total, gradients = _total(parameters, norm_type, error_if_nonfinite, process_group)
-        multiply_(gradients, excess(total, max_norm, is_non_finite(total)).reciprocal())
+        # Not `where`, which would leave a lazy device.
+        factor = excess(total, max_norm).reciprocal().masked_fill_(is_non_finite(total), 1)
+        multiply_(gradients, factor)
         return _as_result(total, gradients)
 
 
@@ -75,12 +77,13 @@ def is_non_finite(value: Tensor) -> Tensor:
     return value * 0 != 0
 
 
-def excess(total: Tensor, max_norm: float | Tensor, non_finite: Tensor) -> Tensor:
-    """What to divide the gradients by: 1 if their norm is small enough, or is not finite."""
+def excess(total: Tensor, max_norm: float | Tensor) -> Tensor:
+    """What to divide the gradients by: 1 if their norm is small enough."""
     if isinstance(max_norm, Tensor):
         max_norm = max_norm.to(total.device, non_blocking=max_norm.is_cpu)
-    # Not `where`, which would leave a lazy device.
-    return ((total + _EPSILON) / max_norm).clamp(min=1.0).masked_fill_(non_finite, 1)
+    elif 1e-30 < max_norm < 1e30:  # in one operator
+        return torch.rsub(total, _EPSILON / max_norm, alpha=-1 / max_norm).clamp(min=1.0)
+    return ((total + _EPSILON) / max_norm).clamp(min=1.0)
 
 
 def multiply_(gradients: Sequence[Tensor], factor: Tensor) -> None:
@@ -125,7 +128,7 @@ def _total(
         total, _ = sharing.share(each, copies, p, layout.group)
     else:
         each = norms.norms_of(gradients, p, device)
-        total = norms.total_of(each, p, norms.are_narrow(gradients)) if found else each.sum()
+        total = norms.total_of(each, p, norms.are_narrow(gradients))[0] if found else each.sum()
     if must_be_finite:
         message = f"the total norm of order {p} for the gradients is non-finite"
         if torch.compiler.is_compiling():

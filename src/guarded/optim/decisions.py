@@ -1,158 +1,179 @@
-"""Decide on the device whether a step is taken, and by how much its gradients are scaled."""
+"""Gather what the rule of a step needs, and hold the counts that live on the device."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from guarded.optim import layouts, sharing
-from guarded.optim.clipping import excess, is_non_finite
-from guarded.optim.evidence import NEVER, Evidence, Sign
-from guarded.optim.ownership import Holdings
+from guarded.optim import layouts, rule, sharing
+from guarded.optim.clipping import is_non_finite
+from guarded.optim.evidence import COUNTED, Flag, Tables
+from guarded.optim.ownership import Holdings, Taken
 from guarded.optim.reuse import reusable_norms
+from guarded.optim.rule import HEAD, Ruling, Scaling, Terms
 from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
 from guarded.ranks import has_peers
-from guarded.records.record import Batch
-from guarded.records.verdict import Verdict
-from guarded.runtime import norms
-from guarded.runtime.loss_scaling import PATIENCE
+from guarded.records.entry import READINGS
+from guarded.records.verdict import VECTOR, Readings, Verdict
+from guarded.runtime import capture, norms, pending
 
-
-class Scaling(NamedTuple):
-    """What is known of a loss scale in one step."""
-
-    assumed: bool = False
-    in_gradients: Tensor | None = None  # the scale, if they have not been unscaled
-    scale: Tensor | None = None
+_GRAD = operator.attrgetter("grad")
 
 
 class Outcome(NamedTuple):
-    """The head of a step's verdict. The reduced tickets follow, then each gradient's norm."""
+    """The head of a step's verdict. See `Flag`."""
 
-    norm: Any
-    clip: Any
-    skipped: Any  # so far
-    in_a_row: Any
-    faults: Any  # steps so far that the device took for faults
-    skip: Any
-    bad: Any  # a step that is skipped but not bad was held
-    suspect: Any  # bad, and maybe not by overflow alone
-    certain: Any  # bad, and not by overflow alone
+    skipped: float
+    in_a_row: float
+    faults: float
+    steps: float
+    skip: float
+    suspect: float
+    certain: float
+    over: float
+    norm: float
 
-
-_HEAD = len(Outcome._fields)
+    @property
+    def clip(self) -> float:
+        return 1 / self.over if math.isfinite(self.norm) else 1.0
 
 
 @dataclasses.dataclass
 class Decision:
-    verdict: Verdict
-    skip: Tensor
-    divisor: Tensor | None
+    ruling: Ruling
+    verdict: Verdict  # reading any of the below from it waits, unless it has arrived
     parameters: list[Tensor]  # those with a gradient, in the order of their norms
-    batches: list[Batch]
+    taken: Taken
+    parts: list[Readings]
+    norms_at: int
     group: Any  # of the ranks that share it
+    captured: bool
 
     def outcome(self) -> Outcome:
-        """Waits unless the verdict has arrived. So do `tickets` and `norms`."""
-        return Outcome(*self.verdict.values()[:_HEAD])
-
-    def tickets(self) -> list[float]:
-        values = self.verdict.values()
-        return values[_HEAD : len(values) - len(self.parameters)]
+        return Outcome(*self.verdict.values()[:HEAD])
 
     def norms(self) -> list[float]:
-        values = self.verdict.values()
-        return values[len(values) - len(self.parameters) :]
+        return self.verdict.values()[self.norms_at : self.norms_at + len(self.parameters)]
+
+    def tickets(self) -> list[float]:
+        return self.verdict.values()[self.norms_at + len(self.parameters) :]
 
 
 class Decider:
-    """Holds the counts that live on the device."""
-
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
         self._laid_out: list[Tensor] | None = None
         self._layout: layouts.Layout | None = None
-        self._evidence = Evidence(shared=False)
-        self.restart(0, 0)
+        self._tables = Tables(shared=False)
+        self._in_place = False  # a CUDA graph holds the addresses of the tensors below
+        self.head = torch.zeros(HEAD, dtype=torch.float64, device="cpu")
+        self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
+        self.restart(0, 0, 0)
 
-    def restart(self, skipped: int, in_a_row: int) -> None:
-        self.head = torch.tensor([0, 1, skipped, in_a_row, 0, 0, 0, 0, 0], dtype=torch.float64)
+    def restart(self, steps: int, skipped: int, in_a_row: int) -> None:
+        values = Outcome(skipped, in_a_row, 0, steps, 0, 0, 0, over=1, norm=0)
+        head = sharing.constant(values, self.head.dtype, self.head.device)
+        if self._in_place:
+            self.head[:HEAD].copy_(head)
+        else:
+            self.head, self._counts = head, head[:COUNTED]
+        self.tell(0)
+
+    def tell(self, faults: float) -> None:
+        """The host has seen this many faults."""
+        with torch.inference_mode(False):
+            self._told.fill_(faults)
 
     def commit(self, decision: Decision) -> None:
-        self.head = decision.verdict.vector
+        if self._in_place:
+            self.head[:HEAD].copy_(decision.ruling.row[:HEAD])
+        else:
+            self.head, self._counts = decision.ruling.row, decision.ruling.counts
+
+    def device_stats(self) -> tuple[Tensor, ...]:
+        head = self.head[:HEAD].clone()
+        over, norm = head[COUNTED], head[COUNTED + 1]
+        counts = (head[flag].long() for flag in (Flag.STEPS, Flag.SKIPPED, Flag.IN_A_ROW))
+        return norm, over.reciprocal().masked_fill(is_non_finite(norm), 1), *counts
 
     def decide(
-        self, settings: Settings, batches: list[Batch], scaling: Scaling, faults_seen: int
+        self, settings: Settings, taken: Taken, scaling: Scaling, captured: bool
     ) -> Decision:
         parameters = self._holdings.refresh()
-        layout = self._layout_for(parameters, settings)
-        device = norms.main_device(parameters)
-        if layout is not None:
-            device = sharing.collective_device(layout.group, device)
-            layouts.reduce_partial(parameters)
-        if self.head.device != device:
-            self.head = self.head.to(device, widest_dtype(device), non_blocking=self.head.is_cpu)
-        counts = self.head[2:5]
-        _, in_a_row, faults = counts.unbind()
-
-        each, judged = self._norms(settings, batches, scaling, device)
-        seen = self._evidence.first_seen(batches, self._holdings.ids, scaling.assumed, device)
-        signs = None if seen is None else (seen < NEVER).unbind()
-        stop = None if signs is None else signs[Sign.STOP]
-        held = faults > faults_seen if settings.on_fault == "raise" else None
-        certain = suspect = None  # without a scale, every bad step is both
-        if scaling.assumed:
-            certain = suspect = _is_incurable(in_a_row, scaling.scale)
-            if signs is not None:
-                certain = certain | signs[Sign.CERTAIN]
-                suspect = certain | signs[Sign.NAN_RESULT]
-
-        tickets = []
-        if layout is None:
-            narrow = norms.are_narrow(judged)
-            total = norms.total_of(each, settings.norm_type, narrow)
-        else:
-            no = torch.zeros((), dtype=torch.bool, device=device)
-            flags = [no if flag is None else flag for flag in (stop, held)]
-            flags += [~no if flag is None else flag for flag in (certain, suspect)]
-            places = {id(parameter): index for index, parameter in enumerate(parameters)}
-            copies = [layout.copies(places[id(p)], p.grad) for p in judged]  # type: ignore[arg-type]
-            claims = sharing.tickets(_claims(each, seen, no), layout.group)
-            extras = torch.cat([torch.stack(flags), claims])
-            total, extras = sharing.share(each, copies, settings.norm_type, layout.group, extras)
-            stop, held, certain, suspect = (extras[:4] > 0).unbind()
-            tickets = [extras[4:]]
-
-        non_finite = is_non_finite(total)
-        bad = non_finite if stop is None else stop | non_finite
-        skip = bad if held is None else bad | held
-        certain, suspect = (bad if flag is None else bad & flag for flag in (certain, suspect))
-        divisor = scaling.in_gradients
-        if settings.max_norm is None:
-            clip = torch.ones_like(total)
-        else:
-            over = excess(total, settings.max_norm, non_finite)
-            clip, divisor = over.reciprocal(), over if divisor is None else divisor * over
-        # On a GPU each operator is a launch, and a `cat` of several dtypes is one for each part.
-        marks = torch.stack([skip, bad, suspect, certain]).to(total.dtype)
-        skipped, in_a_row, faults = (counts + marks[:3]).split(1)
-        head = [total[None], clip[None], skipped, in_a_row * bad, faults, marks]
-        verdict = Verdict(torch.cat([*head, *tickets, each]))
-        return Decision(verdict, skip, divisor, judged, batches, layout and layout.group)
-
-    def _layout_for(self, parameters: list[Tensor], settings: Settings) -> layouts.Layout | None:
         if parameters is not self._laid_out:
             self._layout = layouts.find_layout(
                 parameters, settings.process_group, settings.model, settings.replicated
             )
-            self._laid_out, self._evidence = parameters, Evidence(shared=self._layout is not None)
-        return self._layout
+            self._laid_out, self._tables = parameters, Tables(shared=self._layout is not None)
+        layout, device = self._layout, norms.main_device(parameters)
+        if layout is not None:
+            device = sharing.collective_device(layout.group, device)
+            layouts.reduce_partial(parameters)
+        if captured or self.head.device != device:
+            self._move_to(device, captured)
+        if scaling.assumed:
+            moved = (s if s is None else s.to(device, non_blocking=s.is_cpu) for s in scaling[1:])
+            scaling = Scaling(True, *moved)
+
+        each, judged = self._norms(settings, taken, scaling, device)
+        around = {}
+        for entry in taken.entries:
+            around.update(dict.fromkeys(entry.around))
+        records = list(filter(READINGS, around))
+        table = self._tables.of(records, self._holdings.ids, scaling.assumed, device)
+        parts: list[Any] = list(map(READINGS, records))
+        vectors = self._gated(parts, taken, captured) if taken.gates else list(map(VECTOR, parts))
+        told = self._told if settings.on_fault == "raise" else None
+        terms = Terms(
+            settings.max_norm, settings.norm_type, norms.are_narrow(judged), scaling, told
+        )
+        if layout is not None:
+            places = {id(parameter): index for index, parameter in enumerate(parameters)}
+            copies = [layout.copies(places[id(p)], p.grad) for p in judged]  # type: ignore[arg-type]
+            terms = terms._replace(group=layout.group, copies=copies)
+        ruling = rule.decide(self._counts, each, vectors, table, terms)
+
+        if captured:
+            capture.hold_forever(table, self.head, self._told)
+            verdict = Verdict.of([])
+        else:
+            capture.reserve(ruling.row)
+            verdict = Verdict(ruling.row, parts, HEAD + 1)
+            for entry in taken.entries:
+                if entry.verdict is None and entry.upstream_norms is None:
+                    entry.verdict = verdict
+        norms_at = HEAD + table.marks.shape[1]
+        return Decision(ruling, verdict, judged, taken, parts, norms_at, terms.group, captured)
+
+    def _move_to(self, device: torch.device, captured: bool) -> None:
+        if self.head.device != device:
+            if captured:
+                raise capture.needs_warm_up()
+            self.head, self._told = (
+                tensor.to(device, widest_dtype(device), non_blocking=tensor.is_cpu)
+                for tensor in (self.head, self._told)
+            )
+        self._counts, self._in_place = self.head[:COUNTED], captured
+
+    def _gated(self, parts: list[Readings], taken: Taken, captured: bool) -> list[Tensor]:
+        """The readings of a backward whose gradients were zeroed since must not stop the step."""
+        if not captured:
+            pending.send([entry for entry in taken.gates if entry.verdict is None])
+        gates = {part: gate for entry, gate in taken.gates.items() for part in entry.parts}
+        for entry in taken.entries:
+            for part in () if entry in taken.gates else entry.parts:
+                gates.pop(part, None)
+        return [
+            p.vector.masked_fill(~gates[p].to(p.vector.device), 0) if p in gates else p.vector
+            for p in parts
+        ]
 
     def _norms(
-        self, settings: Settings, batches: Sequence[Batch], scaling: Scaling, device: torch.device
+        self, settings: Settings, taken: Taken, scaling: Scaling, device: torch.device
     ) -> tuple[Tensor, list[Tensor]]:
         """The unscaled norm of each gradient, and the parameters in that order."""
         fresh = [p for p in self._holdings.parameters if p.grad is not None]
@@ -161,24 +182,10 @@ class Decider:
         maybe_unscaled = scaling.assumed and scaling.in_gradients is None
         reuses = settings.reuse_norm and settings.norm_type == 2
         if reuses and not maybe_unscaled and not has_peers():
-            known, reused, fresh = reusable_norms(fresh, batches, device)
-        each = norms.norms_of([p.grad for p in fresh], settings.norm_type, device)  # type: ignore[misc]
+            known, reused, fresh = reusable_norms(fresh, taken.entries, device)
+        each = norms.norms_of(list(map(_GRAD, fresh)), settings.norm_type, device)
         if known is not None:
             each = torch.cat([known, each]) if fresh else known
         if scaling.in_gradients is not None:
-            each = each / scaling.in_gradients.to(device, non_blocking=device.type != "cpu")
+            each = each / scaling.in_gradients
         return each, [*reused, *fresh]
-
-
-def _is_incurable(in_a_row: Tensor, scale: Tensor | None) -> Tensor:
-    """Whether one more bad step outlasts what lowering the scale could cure."""
-    long = in_a_row >= PATIENCE
-    return long if scale is None else long & (scale.to(in_a_row.device) <= 1)
-
-
-def _claims(each: Tensor, seen: Tensor | None, no: Tensor) -> Tensor:
-    has = is_non_finite(each).any()
-    if seen is None:
-        return torch.stack([has, no, no])
-    made = seen[Sign.OWN] < seen[Sign.RECEIVED]
-    return torch.stack([has, made, made & (seen[Sign.FORWARD] < NEVER)])

@@ -1,6 +1,10 @@
-"""Read the verdicts of a step on the device, for what its gradients do not show."""
+"""What each reading of a step means for its decision, as a table on the device.
+
+The table depends only on the shape of the step, so it is built once for each shape.
+"""
 
 import enum
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,123 +14,141 @@ from torch import Tensor
 from guarded.optim.sharing import constant
 from guarded.passes.operators import Form, rule_of
 from guarded.passes.plan import Probe, Role
-from guarded.records.program import Program
-from guarded.records.record import Batch, Run
-
-NEVER = 2**30
+from guarded.passes.readings import widest_dtype
+from guarded.records import history, verdict
+from guarded.records.record import Record
+from guarded.runtime import capture
 
 _MOST_TABLES = 32
+_LATEST = 2**24  # times count down from here, so that a maximum finds the first
 
 
-class Sign(enum.IntEnum):
-    STOP = 0  # the step must be skipped
-    CERTAIN = 1  # and no loss scale explains it
-    NAN_RESULT = 2  # of a forward; it makes an overflow suspect
-    OWN = 3  # a bad value left this rank's graphs
-    RECEIVED = 4  # one came in through a collective
-    FORWARD = 5  # a forward held one
+class Flag(enum.IntEnum):
+    """The rows of the table. The first `COUNTED` are also the counts that a step adds to."""
+
+    SKIPPED = 0  # so far
+    IN_A_ROW = 1  # bad steps; one that is skipped but not bad was held
+    FAULTS = 2  # suspect steps so far
+    STEPS = 3
+    SKIP = 4  # this and the next two count steps in a row too, so they are 0 unless they hold now
+    SUSPECT = 5  # bad, and maybe not by overflow alone
+    CERTAIN = 6  # bad, and not by overflow alone
+    # Only with several ranks: when a value first showed that was non-finite and
+    OWN = 7  # left this rank's graphs,
+    RECEIVED = 8  # came in through a collective,
+    FORWARD = 9  # or was in a forward.
 
 
-class _Shape(NamedTuple):
-    """All that the meaning of a run's readings depends on. Without a program, it is an alarm."""
+COUNTED = Flag.CERTAIN + 1
 
-    program: Program | None = None
-    losses: tuple[int, ...] = ()
-    foreign: tuple[int, ...] = ()  # leaves whose gradients the optimizer does not read itself
-    usual: frozenset[int] = frozenset()
+_HOLD = {Flag.SKIPPED, Flag.SKIP}
+_STOP = {*_HOLD, Flag.IN_A_ROW}
+_SUSPECT = {Flag.FAULTS, Flag.SUSPECT}
+_CERTAIN = {*_SUSPECT, Flag.CERTAIN}
+_TOTALS = {Flag.SKIPPED, Flag.FAULTS, Flag.STEPS}
 
 
-class Evidence:
+class Table(NamedTuple):
+    """A column for the gradients' norm, then one for each reading."""
+
+    # Zero times a reading is NaN if the reading is NaN or Inf; one times it, only if NaN.
+    gains: Tensor
+    one: Tensor
+    marks: Tensor  # what a row takes from a column whose product is NaN
+    # Each has a 1 for some of the counted flags.
+    totals: Tensor
+    hold: Tensor
+    stop: Tensor
+    certain: Tensor
+
+
+class Tables:
     def __init__(self, shared: bool) -> None:
         self._shared = shared  # only with several ranks does it matter where a value came from
-        self._tables: dict[object, tuple[Tensor, Tensor] | None] = {}
+        self._known: dict[object, tuple[int, Table]] = {}
 
-    def first_seen(
-        self, batches: Sequence[Batch], mine: frozenset[int], scaled: bool, device: torch.device
-    ) -> Tensor | None:
-        """For each sign: when in the step it first showed, or `NEVER`. None if none can show."""
-        shapes, vectors = [], []
-        for run in _in_order(batches):
-            if run.alarm is not None:
-                shapes.append(_Shape())
-                vectors.append(run.alarm.view(1))
-            elif run.verdict is not None:
-                foreign = () if scaled else _foreign(run, mine)
-                shapes.append(_Shape(run.program, tuple(run.losses), foreign, run.program.usual))
-                vectors.append(run.verdict.vector)
-        key = (*shapes, scaled, device)
-        if key not in self._tables:
-            if len(self._tables) >= _MOST_TABLES:
-                self._tables.clear()
-            self._tables[key] = self._table(shapes, scaled, device)
-        if (table := self._tables[key]) is None:
-            return None
-        times, gains = table
-        vectors = [
-            v if v.device == device else v.to(device, non_blocking=v.is_cpu) for v in vectors
-        ]
-        return torch.where((torch.cat(vectors) * gains).isnan(), times, NEVER).amin(1)
+    def of(
+        self, records: Sequence[Record], mine: frozenset[int], scaled: bool, device: torch.device
+    ) -> Table:
+        shape: list[object] = [scaled, device]
+        foreign: list[tuple[int, ...]] = []  # leaves whose gradients the optimizer does not read
+        mine_or_none = mine | {id(None)}
+        for record in records:
+            program, state = record.program, (record.forward or record).state
+            subjects = program.gradient_subjects if program.backward and state else ()
+            if scaled or mine_or_none.issuperset(map(id, map(state.__getitem__, subjects))):
+                foreign.append(())
+            else:
+                foreign.append(tuple(i for i in subjects if id(state[i]) not in mine_or_none))
+            shape += program, tuple(record.call.losses.get(record.number, ()))
+        key = (*shape, *foreign)
+        version = history.version if scaled or self._shared else 0
+        known = self._known.get(key)
+        if known is None or (known[0] != version and not verdict.is_capturing()):
+            if verdict.is_capturing():
+                raise capture.needs_warm_up()
+            if len(self._known) >= _MOST_TABLES:
+                self._known.clear()
+            known = self._known[key] = version, self._table(records, foreign, scaled, device)
+        return known[1]
 
     def _table(
-        self, shapes: Sequence[_Shape], scaled: bool, device: torch.device
-    ) -> tuple[Tensor, Tensor] | None:
-        signs = [s for s in Sign if self._shared or s <= (Sign.NAN_RESULT if scaled else Sign.STOP)]
-        columns, start = [], 0
-        for shape in shapes:
-            for time, shown in _meanings(shape):
-                columns.append([start + time if sign in shown else NEVER for sign in signs])
-            start += len(shape.program.nodes) if shape.program else 1
-        if all(time == NEVER for column in columns for time in column):
-            return None
-        # Zero times a reading is NaN if the reading is NaN or Inf; one times it, only if NaN.
-        gains = [[float(sign is Sign.NAN_RESULT)] for sign in signs]
-        times = constant(list(zip(*columns, strict=True)), torch.int32, device)
-        return times, constant(gains, torch.float32, device)
+        self,
+        records: Sequence[Record],
+        foreign: list[tuple[int, ...]],
+        scaled: bool,
+        device: torch.device,
+    ) -> Table:
+        columns: list[tuple[int, set[Flag], set[Flag]]] = [(0, _STOP, set())]
+        start = 0
+        for record, others in zip(records, foreign, strict=True):
+            columns += [(start + time, *flags) for time, *flags in _meanings(record, others)]  # type: ignore[misc]
+            start += len(record.program.order)
+        rows = list(Flag)[: None if self._shared else COUNTED]
+        gains, marks = ([[0.0] * len(columns) for _ in rows] for _ in range(2))
+        for at, (time, always, if_nan) in enumerate(columns):
+            if not scaled:  # without a scale, every bad step is a fault
+                always, if_nan = (always | _CERTAIN if Flag.SKIP in always else always), set()
+            for row in (always | if_nan).intersection(rows):
+                gains[row][at] = float(row not in always)
+                marks[row][at] = 1.0 if row < COUNTED else float(_LATEST - time)
+        gains[Flag.STEPS][0], marks[Flag.STEPS][0] = math.nan, 1.0
+        picks = [
+            [float(row in some) for row in range(COUNTED)]
+            for some in (_TOTALS, _HOLD, _STOP, _CERTAIN)
+        ]
+        wide = widest_dtype(device)
+        flags = (constant(values, torch.float32, device) for values in (marks, *picks))  # type: ignore[arg-type]
+        return Table(constant(gains, wide, device), constant([1.0], wide, device), *flags)
 
 
-def _in_order(batches: Sequence[Batch]) -> Iterator[Run]:
-    runs: dict[Run, None] = {}
-    for batch in batches:
-        runs.update((run.forward, None) for run in reversed(batch.runs) if run.forward)
-        runs.update((run, None) for run in batch.runs)
-    return iter(runs)
+def _meanings(
+    record: Record, foreign: tuple[int, ...]
+) -> Iterator[tuple[int, set[Flag], set[Flag]]]:
+    """For each reading: when it is made, the flags that it raises, and those that only NaN does."""
+    harmless, program = record.harmless, record.program
+    for index, probe in enumerate(program.probes):
+        flags = _flags(record, probe, foreign, index in harmless)
+        # A NaN among the results of a forward makes an overflow suspect.
+        suspect = probe.role is Role.RESULT and Flag.FORWARD in flags
+        yield program.order[probe.node], flags, _SUSPECT if suspect else set()
 
 
-def _foreign(run: Run, mine: frozenset[int]) -> tuple[int, ...]:
-    if run.forward is None:
-        return ()
-    state = run.forward.state
-    return tuple(
-        argument
-        for argument, _ in run.program.gradient_positions
-        if id(state[argument]) not in mine and state[argument] is not None
-    )
-
-
-def _meanings(shape: _Shape) -> Iterator[tuple[int, set[Sign]]]:
-    """For each reading: the place of its node in the graph, and the signs that it gives."""
-    if shape.program is None:
-        yield 0, {Sign.STOP, Sign.OWN}
-        return
-    order = {name: position for position, name in enumerate(shape.program.nodes)}
-    for index, probe in enumerate(shape.program.probes):
-        yield order[probe.node], _signs(shape, shape.program, probe, index in shape.usual)
-
-
-def _signs(shape: _Shape, program: Program, probe: Probe, is_usual: bool) -> set[Sign]:
-    node, signs = program.nodes[probe.node], set()
-    if probe.role is Role.UPDATE or (probe.role is Role.RESULT and probe.subject in shape.losses):
-        signs |= {Sign.STOP, Sign.CERTAIN, Sign.OWN, Sign.FORWARD}
+def _flags(record: Record, probe: Probe, foreign: tuple[int, ...], harmless: bool) -> set[Flag]:
+    program, flags = record.program, set()
+    if probe.role is Role.UPDATE or (probe.role is Role.RESULT and probe.subject in record.losses):
+        flags = {*_STOP, *_CERTAIN, Flag.OWN}
     elif probe.role is Role.GRADIENT:
-        signs |= {Sign.OWN, Sign.STOP} if probe.subject in shape.foreign else {Sign.OWN}
-    elif is_usual:
-        return signs
+        flags = {*_STOP, Flag.OWN} if program.alarms or probe.subject in foreign else {Flag.OWN}
+    elif harmless:
+        return flags
     if not program.backward:
-        signs |= {Sign.FORWARD, Sign.NAN_RESULT} if probe.role is Role.RESULT else {Sign.FORWARD}
-    if any(rule_of(user).form is Form.COLLECTIVE for user in node.users):
-        signs.add(Sign.OWN)
-    while rule_of(node).form is Form.VIEW and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    if rule_of(node).form is Form.WAIT:
-        signs.add(Sign.RECEIVED)
-    return signs
+        flags.add(Flag.FORWARD)
+    if (node := program.nodes.get(probe.node)) is not None:
+        if any(rule_of(user).form is Form.COLLECTIVE for user in node.users):
+            flags.add(Flag.OWN)
+        while rule_of(node).form is Form.VIEW and node.all_input_nodes:
+            node = node.all_input_nodes[0]
+        if rule_of(node).form is Form.WAIT:
+            flags.add(Flag.RECEIVED)
+    return flags

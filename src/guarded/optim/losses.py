@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guarded.compiler import engine
 from guarded.optim.scalars import one_element
 from guarded.options import Options
-from guarded.records.record import Batch, Run, run_of
+from guarded.records.entry import Entry
+from guarded.records.record import Call, records_behind
+from guarded.records.verdict import is_capturing
 from guarded.runtime import calls, eager, pending
 
 
@@ -26,27 +27,19 @@ def probe_loss(loss: Any) -> Tensor:
     inf
     """
     value = one_element(loss)
-    sources = _sources(value)
+    sources = [] if value.grad_fn is None else records_behind(value.grad_fn)
     if sources:
-        step, options = sources[0].step, sources[0].program.options
+        step, root, options = sources[0].step, sources[0].call.root, sources[0].program.options
     else:
-        step, options = calls.current_step(), Options()
+        step, root, options = calls.current_step(), None, Options()
         # No forward has marked the start of this step, so this is the safe point in its stead.
-        if not step.runs or step.finished:
-            step = calls.join_step()[0]
-    run = eager.probe_value(value, step, options, "loss")
-    run.losses = [0]
-    if sources:
-        run.root = sources[0].root
-    step.finished = True
-    trains = value.requires_grad or torch.is_grad_enabled()
-    pending.submit(Batch([*sources, run], trains=trains))
+        if not step.records or step.finished:
+            step = calls.join_eagerly()[0].step
+    call = Call(step, root, is_capturing())
+    call.losses, step.finished = {0: [0]}, True
+    entry = Entry([*sources, eager.probe_value(value, call, options, "loss")])
+    entry.trains = value.requires_grad or torch.is_grad_enabled()
+    if pending.owners and value.grad_fn is not None:
+        eager.find_upstream(entry, [value.grad_fn])
+    pending.submit(entry)
     return value if value.dim() == 0 else value.reshape(())
-
-
-def _sources(loss: Tensor) -> list[Run]:
-    """The nearest guarded forwards that the loss came from."""
-    if loss.grad_fn is None:
-        return []
-    nodes = engine.upstream(loss.grad_fn, stop=lambda node: run_of(node) is not None)
-    return [run for node in nodes if (run := run_of(node)) is not None]

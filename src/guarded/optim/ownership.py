@@ -1,13 +1,23 @@
-"""Which batches belong to the next step of an optimizer."""
+"""Which entries belong to the next step of an optimizer."""
 
-from collections.abc import Iterator
-from typing import Any
+import itertools
+import operator
+import threading
+import weakref
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.compiler import engine, parallel
-from guarded.records.record import Batch
+from guarded.compiler.private import version_of
+from guarded.passes.readings import stored
+from guarded.records.entry import Entry
+from guarded.records.record import Step
+from guarded.records.verdict import reads_at_once
+from guarded.runtime import pending
+
+_STATE = operator.attrgetter("state")
 
 
 class Holdings:
@@ -22,7 +32,9 @@ class Holdings:
 
     def refresh(self) -> list[Tensor]:
         """The same list for as long as the parameters are the same."""
-        now = [p for group in self._optimizer.param_groups for p in group["params"]]
+        now = []
+        for group in self._optimizer.param_groups:
+            now += group["params"]
         order = list(map(id, now))
         if order != self._order:
             self.parameters, self._order, self.ids = now, order, frozenset(order)
@@ -32,24 +44,132 @@ class Holdings:
             self._ungathered = [r for r in self._ungathered if not parallel.gathered([r])]
         return self.parameters
 
-    def take_part_in(self, batch: Batch, had_the_last: bool) -> bool:
+    def leaf_in(self, entry: Entry) -> Tensor | None:
+        """One of them that the entry's graphs were given, or that lies further upstream."""
+        ids = self.ids
+        for leaves in itertools.chain(map(_STATE, entry.around), [entry.upstream]):
+            for leaf in () if self.ids.isdisjoint(map(id, leaves)) else leaves:
+                if id(leaf) in self.ids and leaf.requires_grad:
+                    return leaf
         self.refresh()
-        if any(id(leaf) in self.ids and leaf.requires_grad for leaf in _leaves(batch)):
-            return True
-        if any(run.alarm is not None for run in batch.runs):
+        if self.ids is not ids:
+            return self.leaf_in(entry)
+        forwards = [record.forward or record for record in entry.records]
+        starts = [link.grad_fn for run in forwards for link in run.links.values() if link.grad_fn]
+        found = (getattr(node, "variable", None) for node in engine.upstream(starts))
+        if any(record.program.alarms for record in entry.records):
             # Watched tables have no optimizer, so they go with the rest of their backward.
-            return any(map(engine.reaches, self.parameters))
-        # A detached loss belongs with the batch before it.
-        detached = not any(run.program.trains or run.forward for run in batch.runs)
-        return had_the_last and detached and next(_leaves(batch), None) is None
+            return next(filter(engine.reaches, self.parameters), None)
+        return next((leaf for leaf in found if id(leaf) in self.ids), None)
 
 
-def _leaves(batch: Batch) -> Iterator[Tensor]:
-    """What the graphs of a batch were given, and then the leaves further upstream."""
-    forwards = [run.forward or run for run in batch.runs]
-    for run in forwards:
-        yield from (value for value in run.state if isinstance(value, Tensor))
-    starts = [link.grad_fn for run in forwards for link in run.links.values() if link.grad_fn]
-    for node in engine.upstream(*starts, stop=lambda _: False):
-        if hasattr(node, "variable"):
-            yield node.variable
+class Taken(NamedTuple):
+    """The entries of one step."""
+
+    entries: list[Entry]
+    gates: dict[Entry, Tensor]  # for some, a flag on the device: whether their gradients are left
+    retired: set[int]  # the numbers of the micro-batches that a very long step has let go of
+
+
+class OpenStep:
+    """The entries that an optimizer has adopted since its last step."""
+
+    def __init__(self, holdings: Holdings, owner: pending.Owner) -> None:
+        self._holdings, self._owner = holdings, weakref.ref(owner)
+        self.clear()
+
+    def clear(self) -> None:
+        self._taken = Taken([], {}, set())
+        # By id: a leaf whose `.grad` shows whether the backwards of some steps are still in it.
+        self._witnesses: dict[int, tuple[Tensor, int, set[Step]]] = {}
+        self._thread = threading.get_ident()
+        pending.open_steps.discard(self._owner)
+
+    def adopt(self, entry: Entry, by_guess: bool) -> bool:
+        entries = self._taken.entries
+        leaf = None if by_guess else self._holdings.leaf_in(entry)
+        if entry.backward and (by_guess or (leaf is not None and leaf.grad is None)):
+            # A reentrant checkpoint hides its leaves, and FSDP moves their gradients.
+            leaf = next((p for p in self._holdings.parameters if p.grad is not None), leaf)
+        trains = entry.backward or True in [record.program.trains for record in entry.records]
+        if leaf is None and (trains or by_guess or not self._follows(entry)):
+            return False
+        entry.in_gradients = entry.backward or not trains or entry.had_backward()
+        self._thread = entry.thread
+        if entry.backward:
+            steps = entry.steps
+            self._adopt_forwards(steps)
+            if leaf is not None and leaf.grad is not None:
+                known = self._witnesses.get(id(leaf), (None, 0, set()))[2]
+                known.update(steps)
+                self._witnesses[id(leaf)] = leaf, version_of(leaf.grad), known
+                pending.open_steps.add(self._owner)
+        entry.owners.append(self._owner)
+        entries.append(entry)
+        if len(entries) > pending.BACKLOG:
+            self._taken.retired.update(s.number for e in entries if not e.owners for s in e.steps)
+            entries[:] = [known for known in entries if known.owners]
+        return True
+
+    def notice_cleared_gradients(self, zeroed_too: bool) -> None:
+        """`model.zero_grad()` throws a backward away without telling the optimizer."""
+        if not zeroed_too and self._thread != threading.get_ident():
+            return
+        for key, (leaf, version, steps) in list(self._witnesses.items()):
+            if leaf.grad is not None and not (zeroed_too and version_of(leaf.grad) != version):
+                continue
+            left = None if leaf.grad is None else stored(leaf.grad).any()
+            gone = [e for e in self._taken.entries if e.records[-1].step in steps]
+            gone = [entry for entry in gone if entry.had_backward()]
+            if left is None or (reads_at_once(left.device) and not left):
+                del self._witnesses[key]
+                self._give_back(gone)
+            elif not reads_at_once(left.device):
+                gates = self._taken.gates
+                gates.update({e: left & gates[e] if e in gates else left for e in gone})
+
+    def discard(self) -> None:
+        """The gradients so far were thrown away, so their faults are the backend's again."""
+        if self._taken.entries:
+            self._give_back([entry for entry in self._taken.entries if entry.had_backward()])
+            self._witnesses.clear()
+
+    def take(self, capturing: bool) -> Taken:
+        """A forward that has had no backward was an evaluation."""
+        self.notice_cleared_gradients(zeroed_too=False)
+        taken, others = self._taken, []
+        for entry in taken.entries:
+            entry.in_gradients = entry.in_gradients or entry.had_backward()
+            if not entry.owners and entry.in_gradients:
+                taken.retired.update(step.number for step in entry.steps)
+            if not (entry.in_gradients and entry.owners) or entry.captured != capturing:
+                others.append(entry)
+        if others:
+            self._give_back(others)
+        self.clear()
+        return taken
+
+    def _adopt_forwards(self, steps: dict[Step, None]) -> None:
+        """A loss goes with its backward, also if the forward did not show whose it was."""
+        for other in list(pending.queue):
+            if other.backward or other.records[-1].call.step not in steps or not other.trains:
+                continue
+            if other.had_backward():
+                other.in_gradients = True
+                if self._owner not in other.owners and other.verdict is None:
+                    other.owners.append(self._owner)
+                    self._taken.entries.append(other)
+
+    def _follows(self, entry: Entry) -> bool:
+        """A detached loss belongs with the entry before it."""
+        entries = self._taken.entries
+        if entry.upstream or any(v is not None for record in entry.records for v in record.state):
+            return False
+        return bool(entries) and entries[-1] is next(reversed(pending.queue), None)
+
+    def _give_back(self, entries: list[Entry]) -> None:
+        gone = set(entries)
+        self._taken.entries[:] = [entry for entry in self._taken.entries if entry not in gone]
+        for entry in entries:
+            self._taken.gates.pop(entry, None)
+            pending.disown(entry, self._owner())  # type: ignore[arg-type]

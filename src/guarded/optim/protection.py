@@ -1,6 +1,7 @@
 """An optimizer that clips, and skips bad steps, without making the host wait."""
 
 import dataclasses
+import operator
 import os
 import threading
 import warnings
@@ -14,19 +15,22 @@ from torch.optim import Optimizer
 from guarded.compiler import private
 from guarded.fault import Fault
 from guarded.optim import updates
-from guarded.optim.decisions import Decider, Decision, Scaling
+from guarded.optim.decisions import Decision
+from guarded.optim.evidence import Flag
 from guarded.optim.ledger import Ledger
-from guarded.optim.ownership import Holdings
+from guarded.optim.ownership import Taken
+from guarded.optim.rule import Scaling
 from guarded.optim.scalars import as_scalar
 from guarded.optim.settings import Settings
 from guarded.optim.statistics import Statistics
 from guarded.optim.updates import Method
-from guarded.records.record import Batch
-from guarded.records.verdict import reads_at_once
-from guarded.runtime import backward, loss_scaling, pending
+from guarded.records.verdict import is_capturing, reads_at_once
+from guarded.runtime import backward, pending
 
 _KEY, _VERSION = "guarded", 1  # of the counts in a state_dict
 _COUNTS = ("steps", "skipped", "skipped_in_a_row")
+
+_SCALED, _BACKWARD = operator.attrgetter("scaled"), operator.attrgetter("backward")
 
 Number = TypeVar("Number", float, Tensor)
 
@@ -119,14 +123,9 @@ class ProtectedOptimizer(Optimizer):
 
     def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
         self.optimizer, self._settings = optimizer, settings
-        self._holdings = Holdings(optimizer)
-        self._holdings.refresh()
-        self._decider = Decider(self._holdings)
-        self._ledger = Ledger(optimizer, self._holdings, settings)
+        self._ledger = Ledger(optimizer, settings)
         self._statistics = None if settings.model is None else Statistics(settings.model)
         self._needs_closure = updates.needs_closure(optimizer)
-        self._start = Stats(0.0, 1.0, 0, 0, 0)
-        self._steps = 0
         self._had_graphs = False
         self._warned: set[str] = set()
 
@@ -158,19 +157,13 @@ class ProtectedOptimizer(Optimizer):
     @property
     def stats(self) -> Stats[float]:
         """Plain numbers, from the newest step whose verdict has arrived. Never waits."""
-        arrived = (entry for entry in reversed(self._ledger.unread) if entry[1].verdict.arrived())
-        entry = next(arrived, self._ledger.last_read)
-        if entry is None:
-            return self._start
-        seen = entry[1].outcome()
-        return Stats(seen.norm, seen.clip, entry[0] + 1, int(seen.skipped), int(seen.in_a_row))
+        seen = self._ledger.newest()
+        return Stats(seen.norm, seen.clip, int(seen.steps), int(seen.skipped), int(seen.in_a_row))
 
     @property
     def device_stats(self) -> Stats[Tensor]:
         """0-dim tensors on the device, for the last step."""
-        norm, clip, skipped, in_a_row = self._decider.head[:4].clone()
-        steps = torch.full_like(norm, self._steps, dtype=torch.int64)
-        return Stats(norm, clip, steps, skipped.long(), in_a_row.long())
+        return Stats(*self._ledger.decider.device_stats())
 
     @property
     def last_fault(self) -> Fault | None:
@@ -194,7 +187,7 @@ class ProtectedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._ledger.discard()
+        self._ledger.open_step.discard()
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -217,76 +210,82 @@ class ProtectedOptimizer(Optimizer):
         self._set_counts(counts)
 
     def _counts(self) -> dict[str, int]:
-        counts = [self._steps, *map(int, self._decider.head[2:4].tolist())]
+        head = self._ledger.decider.head.tolist()
+        counts = (int(head[flag]) for flag in (Flag.STEPS, Flag.SKIPPED, Flag.IN_A_ROW))
         return {"version": _VERSION, **dict(zip(_COUNTS, counts, strict=True))}
 
     def _set_counts(self, counts: dict[str, Any]) -> None:
-        self._steps, skipped, in_a_row = (int(counts[name]) for name in _COUNTS)
-        self._decider.restart(skipped, in_a_row)
-        self._start = Stats(0.0, 1.0, self._steps, skipped, in_a_row)
-        self._ledger.last_read, self._ledger.faults_seen = None, 0
-        self._ledger.faults_in_a_row = in_a_row
+        self._ledger.restart(*(int(counts[name]) for name in _COUNTS))
 
     def _decide(self) -> Decision:
-        backward.close_abandoned()
-        batches = self._ledger.take()
+        if backward.unfinished:
+            backward.close_abandoned()
+        captured = is_capturing()
+        taken = self._ledger.open_step.take(captured)
         with torch.no_grad():
-            scaling = self._scaling(batches)
-            return self._decider.decide(self._settings, batches, scaling, self._ledger.faults_seen)
+            return self._ledger.decider.decide(
+                self._settings, taken, self._scaling(taken), captured
+            )
 
-    def _scaling(self, batches: list[Batch]) -> Scaling:
+    def _scaling(self, taken: Taken) -> Scaling:
         scaler = self._settings.scaler
-        if "found_inf" in vars(self):  # GradScaler.step is calling
+        if (found := vars(self).get("found_inf")) is not None:  # GradScaler.step is calling
             scale = in_gradients = vars(self).get("grad_scale")
             if scale is None and scaler is not None:
-                scale = scaler.scale(torch.ones_like(vars(self)["found_inf"]))
-            return Scaling(True, *(s if s is None else as_scalar(s) for s in (in_gradients, scale)))
+                scale = scaler.scale(torch.ones_like(found))
+            given = (in_gradients, scale, found)
+            return Scaling(True, *(s if s is None else as_scalar(s) for s in given))
         if scaler is not None:
             return Scaling(scaler.is_enabled())
-        return Scaling(any(map(loss_scaling.is_assumed, batches)))
+        return Scaling(any(map(_SCALED, taken.entries)))
 
     def _apply(self, decision: Decision) -> None:
         optimizer, parameters = self.optimizer, decision.parameters
         method = updates.method_for(optimizer, parameters)
-        at_once = reads_at_once(decision.skip.device)
+        at_once = reads_at_once(decision.ruling.skip.device)
         if at_once or method is Method.WAIT or updates.creates_state(optimizer):
+            if decision.captured:
+                raise RuntimeError(
+                    f"this step of {type(optimizer).__name__} makes the host wait, so it cannot be "
+                    "captured; use a fused or capturable optimizer, and step it once before"
+                )
             if method is Method.WAIT and not at_once:
                 self._warn_of_waiting()
             outcome = decision.outcome()
             if outcome.skip:
                 return
             unchanged = outcome.clip == 1 and vars(self).get("grad_scale") is None
-            divisor = None if unchanged else decision.divisor
+            divisor = None if unchanged else decision.ruling.divisor
             if method is Method.FOLD:
                 updates.fold(optimizer, divisor, None)
             else:
                 updates.scale(parameters, divisor)
                 optimizer.step()
         elif method is Method.FOLD:
-            updates.fold(optimizer, decision.divisor, decision.skip)
+            updates.fold(optimizer, decision.ruling.divisor, decision.ruling.skip)
         else:
-            updates.scale(parameters, decision.divisor)
-            updates.step_and_undo(optimizer, parameters, decision.skip)
+            updates.scale(parameters, decision.ruling.divisor, decision.ruling.skip)
+            updates.step_and_undo(optimizer, parameters, decision.ruling.skip.bool())
 
     def _step_with_evaluations(self, closure: Any) -> tuple[Any, Decision | None]:
         """Judge and clip each evaluation. One that is bad takes the whole step back."""
         if closure is None:
             raise TypeError(f"{type(self.optimizer).__name__}.step needs a closure")
-        roll_back = updates.rollback_point(self.optimizer, self._holdings.refresh())
+        roll_back = updates.rollback_point(self.optimizer, self._ledger.holdings.refresh())
         losses: list[Any] = []
         decisions: list[Decision] = []
 
         def evaluate() -> Any:
             losses.append(closure())
             decision = self._decide()
-            decision.batches[:0] = decisions.pop().batches if decisions else []
+            decision.taken.entries[:0] = decisions.pop().taken.entries if decisions else []
             decisions.append(decision)
-            if not reads_at_once(decision.skip.device):
+            if not reads_at_once(decision.ruling.skip.device):
                 self._warn_of_waiting()
             if decision.outcome().skip:
                 raise _BadEvaluation
             with torch.no_grad():
-                updates.scale(decision.parameters, decision.divisor)
+                updates.scale(decision.parameters, decision.ruling.divisor)
             return losses[-1]
 
         try:
@@ -297,26 +296,23 @@ class ProtectedOptimizer(Optimizer):
         return loss, decisions[0] if decisions else None
 
     def _close(self, decision: Decision) -> None:
-        self._decider.commit(decision)
+        self._ledger.add(decision)
         if self._statistics is not None:
-            if reads_at_once(decision.skip.device) and not decision.outcome().skip:
+            if reads_at_once(decision.ruling.skip.device) and not decision.outcome().skip:
                 self._statistics.save()
             else:
-                self._statistics.restore_if(decision.skip)
-        if any(batch.backward for batch in decision.batches):
+                self._statistics.restore_if(decision.ruling.skip.bool())
+        if any(map(_BACKWARD, decision.taken.entries)):
             self._had_graphs = True
         elif self._had_graphs and decision.parameters:
             self._warn_once(
                 "no guarded graph ran in this step, but one did before. Past its recompile limit "
-                "torch.compile runs eagerly. Bad gradients are still skipped, but not blamed"
+                "torch.compile runs eagerly, and a CUDA graph must hold the optimizer's step too. "
+                "Bad gradients are still skipped, but not blamed"
             )
-        self._ledger.unread.append((self._steps, decision))
-        self._steps += 1
-        try:
+        if not decision.captured:
             self._ledger.settle(wait=False)
             pending.safe_point(threading.get_ident())
-        finally:
-            pending.age()
 
     def _warn_of_waiting(self) -> None:
         self._warn_once(

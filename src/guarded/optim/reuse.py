@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 
 from guarded.optim.sharing import constant
-from guarded.records.record import Batch
+from guarded.records.entry import Entry
 from guarded.runtime import fused_norms
 
 
 def reusable_norms(
-    parameters: Sequence[Tensor], batches: Sequence[Batch], device: torch.device
+    parameters: Sequence[Tensor], entries: Sequence[Entry], device: torch.device
 ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
     """The norms that can be reused, the parameters that they are of, and the other parameters."""
-    backwards = [batch for batch in batches if batch.backward]
+    backwards = [entry for entry in entries if entry.backward]
     latest = fused_norms.latest
     if latest is None or len(backwards) != 1:
         return None, [], list(parameters)
     starts, vectors, size = {}, [], 0
-    for run in backwards[0].runs:
-        if run.verdict is not None and run.verdict.vector.device == device:
-            starts[id(run.verdict)] = size
-            vectors.append(run.verdict.vector)
+    for run in backwards[0].records:
+        if run.readings is not None and run.readings.vector.device == device:
+            starts[id(run.readings)] = size
+            vectors.append(run.readings.vector)
             size += len(run.program.probes)
     positions = latest.positions()
     places, reused, others = [], [], []
     for parameter in parameters:
         found = positions.get(id(parameter), [])
-        start = starts.get(id(found[0][0].verdict)) if len(found) == 1 else None
+        start = starts.get(id(found[0][0].readings)) if len(found) == 1 else None
         if (
             start is not None
             and fused_norms.is_untouched(latest, parameter)

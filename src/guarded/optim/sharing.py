@@ -21,7 +21,7 @@ _TICKETS_IN_A_SLOT = 500
 
 def constant(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host numbers on the device, without waiting for the work that is queued there."""
-    host = torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda")
+    host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     return host.to(device, non_blocking=True)
 
 

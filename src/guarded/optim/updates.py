@@ -53,12 +53,12 @@ def needs_closure(optimizer: Optimizer) -> bool:
 def creates_state(optimizer: Optimizer) -> bool:
     """Whether the next step would add state, which no flag on the device could take back."""
     state = optimizer.state
-    return any(
-        parameter.grad is not None and not state.get(parameter)
-        for group in optimizer.param_groups
-        if not (isinstance(optimizer, torch.optim.SGD) and group["momentum"] == 0)
-        for parameter in group["params"]
-    )
+    for group in optimizer.param_groups:
+        if not (isinstance(optimizer, torch.optim.SGD) and group["momentum"] == 0):
+            for parameter in group["params"]:
+                if parameter.grad is not None and not state.get(parameter):
+                    return True
+    return False
 
 
 def fold(optimizer: Any, divisor: Tensor | None, skip: Tensor | None) -> None:
@@ -70,9 +70,11 @@ def fold(optimizer: Any, divisor: Tensor | None, skip: Tensor | None) -> None:
         del optimizer.grad_scale, optimizer.found_inf
 
 
-def scale(parameters: Sequence[Tensor], divisor: Tensor | None) -> None:
+def scale(parameters: Sequence[Tensor], divisor: Tensor | None, skip: Tensor | None = None) -> None:
     if divisor is not None:
-        multiply_([p.grad for p in parameters if p.grad is not None], divisor.reciprocal())
+        factor = divisor.reciprocal().reshape(())
+        factor = factor if skip is None else factor.masked_fill(skip != 0, 1)
+        multiply_([p.grad for p in parameters if p.grad is not None], factor)
 
 
 def step_and_undo(optimizer: Optimizer, parameters: Sequence[Tensor], skip: Tensor) -> None:

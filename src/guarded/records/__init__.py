@@ -1,1 +1,1 @@
-"""What is kept of each run of a graph: its verdict, and what a replay would need."""
+"""What a healthy step leaves behind: records, their readings, and the inputs for a replay."""

@@ -7,10 +7,9 @@ share an allowance that is small beside the memory of a step.
 
 import collections
 import dataclasses
-import types
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,103 +19,88 @@ from guarded.records.program import Program
 _SHARE_OF_A_STEP = 0.012
 _LEAST_ALLOWANCE = 256 * 1024
 
-
-class Account:
-    total = 0  # bytes
-
-
-accounts: dict[int | None, Account] = collections.defaultdict(Account)  # by `replay_bytes`
+# By `replay_bytes`: the size of each `Kept` that counts. It leaves when that is freed.
+accounts: dict[int | None, dict["weakref.ref[Kept]", int]] = collections.defaultdict(dict)
 
 
-@dataclasses.dataclass
-class _Relaid:
+class _View(NamedTuple):
+    """A tensor without its autograd history, which may come to hold the record that holds this."""
+
+    storage: Any  # or a weak reference to it
+    dtype: torch.dtype
+    offset: Any
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, value: Tensor) -> "_View":
+        place = value.storage_offset(), value.shape, value.stride()
+        return cls(value.untyped_storage(), value.dtype, *place)
+
+
+class _Relaid(NamedTuple):
     copy: Tensor
     strides: tuple[int, ...]  # of the input, on which the graph's views rely
 
 
-def _bytes(value: Any) -> int:
-    value = value.copy if isinstance(value, _Relaid) else value
-    return value.numel() * value.element_size() if isinstance(value, Tensor) else 0
-
-
-def _restored(value: Any) -> Any:
-    if isinstance(value, _Relaid):
-        return value.copy.new_empty_strided(value.copy.shape, value.strides).copy_(value.copy)
-    return value.clone_state() if isinstance(value, torch.Generator) else value
-
-
-class _Charge:
-    def __init__(self, account: Account, size: int) -> None:
-        self.account, self.size = account, size
-        account.total += size
-
-    def __del__(self) -> None:
-        self.account.total -= self.size
-
-
+@dataclasses.dataclass(eq=False)
 class Kept:
-    """The inputs and random state of one run. Once charged, it counts for as long as it lives."""
+    """The inputs and random state of one run."""
 
-    random_states: Mapping[torch.device, Tensor] = types.MappingProxyType({})
-    _charge: _Charge | None = None
-
-    def __init__(self, inputs: list[Any], varying: Sequence[int] = ()) -> None:
-        self.held, self.varying = inputs, varying
+    held: list[Any]
+    size: int = 0  # bytes that only a replay would keep alive
+    random_states: Mapping[torch.device, Tensor] | None = None
+    is_weak: bool = False
 
     @property
     def inputs(self) -> list[Any]:
-        if not any(isinstance(value, _Relaid | torch.Generator) for value in self.held):
-            return self.held
         return list(map(_restored, self.held))
 
     def share_saved(self, program: Program, outputs: Sequence[Any]) -> None:
         """Where Inductor saved a copy of an input in another layout, keep that copy alone."""
         for index, position in program.saved_inputs:
-            strides, saved = self.held[index].stride(), outputs[position]
+            value, saved = self.held[index], outputs[position]
+            strides = value.strides if type(value) is _View else value.stride()
             if saved.stride() != strides and 0 not in strides:
                 self.held[index] = _Relaid(saved, strides)
-
-    def charge(self, allowed: tuple[Account, float]) -> bool:
-        """Whether there is room for it."""
-        account, limit = allowed
-        if self._charge is None:
-            size = sum(_bytes(self.held[index]) for index in self.varying)
-            if account.total + size <= limit:
-                self._charge = _Charge(account, size)
-        return self._charge is not None
 
     def copy(self, indices: Iterable[int]) -> None:
         """For the inputs whose memory will be used again."""
         for index in indices:
-            if isinstance(value := self.held[index], Tensor):
+            if isinstance(value := _restored(self.held[index]), Tensor):
                 self.held[index] = value.detach().clone()
 
-
-class Loose:
-    """What is kept of a run, with weak references to the memory of its activations."""
-
-    def __init__(self, kept: Kept) -> None:
-        self.inputs, self.varying = list(kept.held), kept.varying
-        self.random_states = kept.random_states
-        self.views = {}
-        for index in kept.varying:
-            value = self.inputs[index]
+    def hold_weakly(self, indices: Iterable[int]) -> None:
+        self.is_weak, self._sizes = True, {}
+        for index in indices:
+            value = self.held[index]
             if type(value) is Tensor and value.layout is torch.strided:
-                storage, self.inputs[index] = value.untyped_storage(), None
-                place = value.storage_offset(), value.shape, value.stride()
-                self.views[index] = weakref.ref(storage), storage.nbytes(), value.dtype, place
+                value = _View.of(value)
+            if type(value) is _View:
+                self._sizes[index] = value.storage.nbytes()
+                self.held[index] = value._replace(storage=weakref.ref(value.storage))
 
-    def firm(self) -> Kept | None:
-        """None unless someone else has held them all, as a checkpoint holds its inputs."""
-        inputs = list(self.inputs)
-        for index, (reference, size, dtype, place) in self.views.items():
-            storage = reference()
+    def hold_strongly(self) -> bool:
+        """Fails unless someone else has held them all, as a checkpoint holds its inputs."""
+        for index, size in self._sizes.items():
+            storage = self.held[index].storage()
             if storage is None or storage.nbytes() != size:
-                return None
-            inputs[index] = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *place)
-        kept = Kept(inputs, self.varying)
-        kept.random_states = self.random_states
-        return kept
+                return False
+            self.held[index] = self.held[index]._replace(storage=storage)
+        self.is_weak = False
+        return True
+
+
+Memory = list[Kept]  # holds one, until that is let go
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is _View:
+        empty = torch.empty(0, dtype=value.dtype, device=value.storage.device)
+        return empty.set_(value.storage, value.offset, value.shape, value.strides)
+    if type(value) is _Relaid:
+        return value.copy.new_empty_strided(value.copy.shape, value.strides).copy_(value.copy)
+    return value.clone_state() if isinstance(value, torch.Generator) else value
 
 
 def generator_of(device: torch.device) -> torch.Generator:
@@ -127,30 +111,44 @@ def generator_of(device: torch.device) -> torch.Generator:
     return module.default_generators[index]  # type: ignore[no-any-return]
 
 
-def allowance(program: Program, step_bytes: int) -> tuple[Account, float]:
-    limit = program.options.replay_bytes
-    share = max(_LEAST_ALLOWANCE, _SHARE_OF_A_STEP * step_bytes)
-    return accounts[limit], share if limit is None else limit
-
-
-def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Kept | None:
+def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Memory:
     limit = program.options.replay_bytes
     if limit == 0:
-        return None
+        return []
     # A backward's other inputs were saved by the forward, and its replay makes them again.
-    held = [None] * len(inputs) if program.backward else list(inputs)
+    held: list[Any] = [None] * len(inputs) if program.backward else list(inputs)
+    size = 0
     for index in program.varying:
         value = held[index] = inputs[index]
         if isinstance(value, Tensor):
-            if value.requires_grad:
-                held[index] = value.detach()  # the autograd graph will hold this record
+            size += value.numel() * value.element_size()
+            if value.requires_grad and index in program.dense:
+                place = value.storage_offset(), value.shape, value.stride()
+                held[index] = tuple.__new__(_View, (value.untyped_storage(), value.dtype, *place))
+            elif value.requires_grad:
+                held[index] = value.detach()
         elif type(value) is torch.Generator:
             held[index] = value.clone_state()  # a replay must not advance the real one
-    kept = Kept(held, program.varying)
+    kept = Kept(held, size)
     if program.random_devices:
         kept.random_states = {d: generator_of(d).get_state() for d in program.random_devices}
+    memory = [kept]
     if limit is not None or program.recycles_outputs:
-        if not kept.charge(allowance(program, step_bytes)):
-            return None
-        kept.copy(program.varying if program.recycles_outputs else ())
-    return kept
+        charge(limit, step_bytes, memory)
+        if memory and program.recycles_outputs:
+            kept.copy(program.varying)
+    return memory
+
+
+def charge(limit: int | None, step_bytes: int, *cells: Memory) -> None:
+    """From now on these inputs live for replay alone. Let go of those that there is no room for."""
+    account = accounts[limit]
+    room = max(_LEAST_ALLOWANCE, _SHARE_OF_A_STEP * step_bytes) if limit is None else limit
+    room -= sum(account.values())
+    for memory in cells:
+        if memory and weakref.ref(memory[0]) not in account:
+            if memory[0].size <= room:
+                account[weakref.ref(memory[0], account.pop)] = memory[0].size
+                room -= memory[0].size
+            else:
+                memory.clear()

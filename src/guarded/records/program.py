@@ -1,7 +1,8 @@
-"""A graph with its probes: everything about it that is known before it runs."""
+"""Some probes and their graph: everything about it that is known before it runs."""
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from guarded.compiler.private import pytree
-from guarded.compiler.signature import Argument, Signature, is_generator
+from guarded.compiler.signature import Argument, Signature, is_from_aot_autograd, is_generator
 from guarded.options import Options
+from guarded.passes import graphs
 from guarded.passes.operators import draws
 from guarded.passes.plan import Probe, Role
 from guarded.passes.values import dtype_of
@@ -19,6 +21,7 @@ from guarded.passes.values import dtype_of
 Place = tuple[str, int]
 
 _LARGE = 16 * 1024  # bytes
+_keys = itertools.count()
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,12 +36,10 @@ class Program:
     graph_break: Sequence[Place] = ()  # the stack of the break that ends the graph
     resumed_at: Place | None = None  # the break that it continues from
     recycles_outputs: bool = False  # CUDA graphs overwrite them on the next step
-
-    # What the runs so far have shown.
-    usual: frozenset[int] = frozenset()  # probes that fired on healthy steps, as on a mask
-    overflows: tuple[int, int] = (0, 0)  # steps and backward passes in a row left to a scaler
-    backwards_to_stamp: float = 2  # see `fused_norms`
-    context_depth: int = 0  # how far up the stack the autograd node was found
+    uses_float16: bool = False
+    alarms: bool = False  # its gradients end in no `.grad`, so no optimizer can judge them
+    harmless: frozenset[int] = frozenset()  # as a fault file has them; else see `history`
+    node_type: type | None = None  # of its autograd nodes, once one has been seen
 
     def __post_init__(self) -> None:
         nodes = list(self.gm.graph.nodes)
@@ -49,16 +50,23 @@ class Program:
         position = {node: index for index, node in reversed(list(enumerate(outputs)))}
         self.result_positions = {i: position[node] for i, node in self.signature.results}
         self.gradient_positions = [(i, position[node]) for i, node in self.signature.gradients]
+        self.gradient_subjects = [p.subject for p in self.probes if p.role is Role.GRADIENT]
         # One leaf whose `.grad` speaks for all: a parameter, since an input is new on each step.
         leaves = [i for i, _ in self.gradient_positions if i < len(self.arguments)]
         self.sample_leaf = max(leaves, key=lambda i: self.arguments[i].is_state, default=None)
-        self.uses_float16 = any(dtype_of(node) is torch.float16 for node in nodes)
+        self.has_weights = any(self.arguments[i].is_state for i in leaves)
+        self.key = next(_keys)
+        self.uses_float16 |= any(dtype_of(node) is torch.float16 for node in nodes)
         self.random_devices = _random_devices(self.gm)
         self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])
         self.activations = [
             i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state
         ]
         self.varying = [i for i, node in enumerate(self.inputs) if self._varies(node)]
+        from_aot = is_from_aot_autograd(self.gm)
+        self.dense = {
+            i for i in self.varying if from_aot and _is_dense(self.inputs[i].meta.get("val"))
+        }
         # The large ones that are saved for the backward, each with its place among the outputs.
         saved = () if self.backward or self.recycles_outputs else set(self.signature.saved)
         self.saved_inputs = [
@@ -71,6 +79,19 @@ class Program:
     def nodes(self) -> dict[str, Node]:
         return {node.name: node for node in self.gm.graph.nodes}
 
+    @functools.cached_property
+    def order(self) -> dict[str, int]:
+        names = self.nodes or [probe.node for probe in self.probes]
+        return {name: position for position, name in enumerate(names)}
+
+    @classmethod
+    def of_readings(cls, roles: Sequence[Role], options: Options, **fields: Any) -> "Program":
+        """For probes in eager code, which have no graph."""
+        probes = [Probe(f"reading_{index}", role, index) for index, role in enumerate(roles)]
+        program = cls(_no_graph(), Signature(), probes, options, **fields)
+        program.nodes = {}
+        return program
+
     def argument_of(self, node: Node) -> Argument | None:
         index = self.signature.arguments.get(node)
         return self.arguments[index] if index is not None and index < len(self.arguments) else None
@@ -81,6 +102,18 @@ class Program:
             return node in self.signature.tangents or is_generator(node)
         argument = self.argument_of(node)
         return argument is None or not argument.is_state
+
+
+@functools.cache
+def _no_graph() -> GraphModule:
+    return graphs.identity([])[0]
+
+
+def _is_dense(value: Any) -> bool:
+    """Whether storage, dtype and strides say all about it. Subclasses are unwrapped by now."""
+    return (
+        isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_complex()
+    )
 
 
 def _random_devices(gm: GraphModule) -> list[torch.device]:

@@ -1,105 +1,158 @@
-"""Bring a vector of readings from the device to the host without waiting for it."""
+"""Bring readings from the device to the host without waiting for them."""
 
-import contextlib
+import dataclasses
 import math
-from collections.abc import Iterator
+import operator
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_HAVE_EVENTS = ("cuda", "xpu")
+_MOST_SIZES = 64
+VECTOR, _DEVICE = operator.attrgetter("vector"), operator.attrgetter("device")
 
-class Verdict:
-    """The only place where the healthy path reads a tensor."""
+clock: Any = None  # set by `guarded.testing.held_back`
 
-    __slots__ = ("_event", "_fired", "_host", "_values", "clean", "vector")
+_lock = threading.Lock()
+_slots: dict[tuple[torch.device, int], list[tuple[Tensor, Any]]] = {}  # free ones, by size
+
+
+class Readings:
+    """The numbers of one record's probes. They reach the host as a part of a verdict."""
+
+    __slots__ = ("clean", "start", "values", "vector", "verdict")
+
+    start: int  # where they lie in the verdict
 
     def __init__(self, vector: Tensor) -> None:
-        self.vector = self._host = vector
-        self.clean = False  # it has been read, and no probe has fired
+        self.vector = vector
+        self.verdict: Verdict | None = None
+        self.values: list[float] | None = None
+        self.clean = False  # they were read at once, and no probe has fired
+        if clock is None and vector.is_cpu:
+            self.values = values = vector.tolist()
+            self.clean = math.isfinite(sum(values))
+
+    def read(self) -> list[float]:
+        """Waits unless their verdict has arrived. So does `fired`."""
+        if self.values is None:
+            verdict = self.verdict or Verdict(self.vector, [self])
+            self.values = verdict.values()[self.start : self.start + self.vector.shape[0]]
+        return self.values
+
+    def fired(self) -> list[int]:
+        if self.clean or math.isfinite(sum(values := self.values or self.read())):
+            return []
+        return [index for index, value in enumerate(values) if not math.isfinite(value)]
+
+
+class Verdict:
+    """One vector on its way to the host. The only place where a healthy step reads a tensor."""
+
+    def __init__(self, vector: Tensor, parts: Sequence[Readings] = (), start: int = 0) -> None:
+        """`parts` lie in the vector one after another, from `start` on."""
         self._values: list[float] | None = None
-        self._fired: list[int] | None = None
+        self._host = vector
         self._event: Any = None
-        if vector.is_cpu:
-            if _clock is None:
-                self._values = values = vector.tolist()
-                self.clean = math.isfinite(sum(values))
+        self._free: list[tuple[Tensor, Any]] = []
+        for part in parts:
+            if part.verdict is None:
+                part.verdict, part.start = self, start
+            start += part.vector.shape[0]
+        device = vector.device
+        if clock is None and device.type == "cpu":
+            self._values = vector.tolist()
+        elif device.type == "cpu" or device.type in _HAVE_EVENTS:
+            if len(_slots) > _MOST_SIZES:
+                _slots.clear()
+            with _lock:
+                self._free = _slots.setdefault((device, vector.shape[0]), [])
+                self._host, self._event = self._free.pop() if self._free else _new_slot(vector)
+            self._host.copy_(vector, non_blocking=True)
+            if device.type == "cpu":
+                self._event = _Delay(clock, clock.now + clock.delay)
             else:
-                self._event = _Delay(_clock)
-        elif vector.device.type in _HAVE_EVENTS:
-            self._host = vector.to("cpu", non_blocking=True)  # into pinned memory
-            self._event = torch.Event(vector.device)
-            self._event.record(torch.accelerator.current_stream(vector.device))
-        else:
-            self._event = _Delay(None)  # a lazy device would have to run to tell
+                self._event.record(torch.accelerator.current_stream(device))
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Verdict":
+        """One that is on the host already."""
+        verdict = cls.__new__(cls)
+        verdict._values = values
+        return verdict
 
     def arrived(self) -> bool:
-        if self._event is not None and self._event.query():
-            self._event = None
-        return self._event is None
+        """Never true on a lazy device, which would have to run to tell."""
+        if self._values is None and self._event is not None and self._event.query():
+            self._take()
+        return self._values is not None
 
     def values(self) -> list[float]:
-        """The readings. Waits unless the verdict has arrived."""
+        """Waits unless the verdict has arrived."""
         if self._values is None:
             if self._event is not None:
                 self._event.synchronize()
-                self._event = None
-            self._values = self._host.tolist()
-        return self._values
+            self._take()
+        return self._values  # type: ignore[return-value]
 
-    def fired(self) -> list[int]:
-        """The positions of the non-finite readings. Waits unless the verdict has arrived."""
-        if self._fired is None:
-            values = self.values()
-            clean = self.clean or math.isfinite(sum(values))
-            self._fired = [] if clean else [i for i, v in enumerate(values) if not math.isfinite(v)]
-            self.clean = not self._fired
-        return self._fired
+    def _take(self) -> None:
+        with _lock:
+            if self._values is None:
+                self._values = self._host.tolist()
+                self._free.append((self._host, self._event))
 
 
-_HAVE_EVENTS = ("cuda", "xpu")
+def joined(vectors: Sequence[Tensor], device: torch.device) -> Tensor:
+    if set(map(_DEVICE, vectors)) == {device}:
+        return vectors[0] if len(vectors) == 1 else torch.cat(list(vectors))
+    # A copy to the host must block, or it would be read before it is written.
+    return torch.cat([v if v.device == device else v.to(device, None, v.is_cpu) for v in vectors])
 
 
 def reads_at_once(device: torch.device) -> bool:
-    return device.type == "cpu" and _clock is None
+    return clock is None and device.type == "cpu"
 
 
-class Clock:
-    """Counts the steps of a loop that runs under `held_back`."""
-
-    def __init__(self, delay: int) -> None:
-        self.delay, self.now, self.waits = delay, 0, 0
-
-    def tick(self) -> None:
-        self.now += 1
+def is_capturing() -> bool:
+    """Whether operators go into a CUDA graph, whose replays run none of our Python."""
+    if clock is not None and clock.capturing:
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def is_idle(device: torch.device) -> bool:
+    """Whether a read would find nothing to wait for."""
+    if device.type in _HAVE_EVENTS:
+        return torch.accelerator.current_stream(device).query()
+    return reads_at_once(device)
+
+
+def finish_all_streams(device: torch.device) -> None:
+    if device.type in _HAVE_EVENTS:
+        torch.accelerator.synchronize(device)
+
+
+def _new_slot(vector: Tensor) -> tuple[Tensor, Any]:
+    """Pinned memory and its event. Both are used again once the verdict has been read."""
+    with torch.inference_mode(False):
+        host = torch.empty(
+            vector.shape, dtype=vector.dtype, device="cpu", pin_memory=not vector.is_cpu
+        )
+    return host, None if vector.is_cpu else torch.Event(vector.device)
+
+
+@dataclasses.dataclass
 class _Delay:
-    """An event that fires some ticks from now, or never."""
+    """An event of the test clock."""
 
-    def __init__(self, clock: Clock | None) -> None:
-        self.clock = clock
-        self.due = clock.now + clock.delay if clock else 0
+    clock: Any
+    due: int
 
     def query(self) -> bool:
-        return self.clock is not None and self.clock.now >= self.due
+        return self.clock.now >= self.due  # type: ignore[no-any-return]
 
     def synchronize(self) -> None:
-        if self.clock is not None and not self.query():
-            self.clock.waits += 1
-
-
-_clock: Clock | None = None
-
-
-@contextlib.contextmanager
-def held_back(ticks: int) -> Iterator[Clock]:
-    """Make CPU verdicts arrive late, as a GPU's do. For tests and benchmarks."""
-    global _clock
-    previous, clock = _clock, Clock(ticks)
-    _clock = clock
-    try:
-        yield clock
-    finally:
-        _clock = previous
-        clock.now += ticks
+        self.clock.waits += self.clock.now < self.due

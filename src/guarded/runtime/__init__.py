@@ -1,1 +1,1 @@
-"""What happens around a running graph: recording it, and acting on its verdict at a safe point."""
+"""Gathers the records of all front ends in one queue, and acts on them at safe points."""

@@ -1,21 +1,24 @@
-"""Record backward runs, and gather those of one whole backward into a batch."""
+"""Gather the records of one whole backward into an entry."""
 
+import dataclasses
 import threading
-from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from guarded.compiler import engine, frames
-from guarded.passes import readings
 from guarded.passes.plan import Role
-from guarded.records.memory import keep
-from guarded.records.program import Program
-from guarded.records.record import Batch, Run, are_clean, run_of
-from guarded.records.verdict import Verdict
-from guarded.runtime import fused_norms, pending
-from guarded.runtime.outputs import take_verdict
+from guarded.records import history
+from guarded.records.entry import Entry
+from guarded.records.record import RECORD, Record
+from guarded.runtime import eager, fused_norms, pending
+
+
+@dataclasses.dataclass
+class Backward:
+    retained: bool
+    records: list[Record]
+    gradients: list[Any]  # for `fused_norms`
+    accumulates = False
 
 
 class _Thread(threading.local):
@@ -23,126 +26,94 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-unfinished: dict[int, list[Run]] = {}  # by the engine's number for a backward
+unfinished: dict[int, Backward] = {}  # by the engine's number for a backward
 
 
-def join() -> list[Run]:
-    """The runs of the backward that is under way. It is closed when the engine finishes it."""
+def join() -> Backward:
+    """The backward that is under way. It is closed when the engine finishes it."""
     number = engine.backward_id()
-    runs = unfinished.get(number)
-    if runs is None:
-        runs = unfinished[number] = []
+    whole = unfinished.get(number)
+    if whole is None:
+        whole = unfinished[number] = Backward(engine.retains_graph(), [], [])
         engine.queue_callback(partial(_graph_is_done, number))
     if _thread.outer not in unfinished:
         _thread.outer = number
-    return runs
-
-
-def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[Any]) -> Any:
-    forward = run_of(engine.current_node())
-    if forward is None:
-        raise RuntimeError(
-            "this backward graph is guarded but its forward is not; use guarded for both"
-        )
-    step = forward.step
-    if step.has_loose:
-        step.take_hold()
-    run = Run(program, step, forward.kept and keep(program, inputs, step.bytes), forward)
-    outputs = take_verdict(run, compiled(inputs))
-    fused_norms.note(run, outputs)
-    join().append(run)
-    forward.had_backward = step.finished = True
-    forward.retained = retained = engine.retains_graph()
-    if run.verdict is None or run.verdict.clean:
-        arrived = True
-    elif (arrived := run.arrived()) and run.is_unusual():
-        step.suspicious = True
-    if step.suspicious:
-        return outputs
-    if arrived:
-        run.kept = None
-        if not retained:
-            forward.kept = None
-    else:
-        run.await_verdict(step.bytes)
-        if not retained:
-            forward.await_verdict(step.bytes)
-    return outputs
+        if pending.open_steps:
+            pending.notice_cleared_gradients(zeroed_too=True)
+    return whole
 
 
 def close_abandoned() -> None:
     """Close what a backward of this thread left open when it ended in an error."""
-    for number, runs in list(unfinished.items()):
-        if runs and runs[0].step.thread == threading.get_ident() and unfinished.pop(number, []):
-            pending.submit(Batch(runs, backward=True))
-
-
-def forget() -> None:
-    unfinished.clear()
+    for number, whole in list(unfinished.items()):
+        is_mine = whole.records and whole.records[0].step.thread == threading.get_ident()
+        if is_mine and unfinished.pop(number, None) is whole:
+            pending.submit(Entry(whole.records, backward=True, retained=whole.retained))
 
 
 @frames.never_traced  # a compiled training step calls backward with Dynamo switched on
 def _graph_is_done(number: int) -> None:
-    runs = unfinished.get(number)
-    if runs and pending.is_idle() and are_clean(runs) and engine.current_node() is None:
-        del unfinished[number]
-        fused_norms.remember(runs)
-        for run in runs:
-            run.program.overflows = (0, 0)
-            if run.forward is not None and not run.forward.retained:
-                run.forward.kept, run.forward.companions = None, ()
-    else:
-        # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
-        engine.queue_callback(partial(_end, number))
+    whole = unfinished.get(number)
+    if whole and not (pending.queue or pending.owners or history.has_overflows):
+        for record in whole.records:
+            readings, forward = record.readings, record.forward
+            if (readings and not readings.clean) or forward is None or forward.companions:
+                break
+            if forward.readings and not forward.readings.clean:
+                break
+        else:
+            if engine.current_node() is None:  # all was read at once and is clean
+                del unfinished[number]
+                fused_norms.remember(whole.records, whole.gradients)
+                return
+    # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
+    engine.queue_callback(partial(_end, number))
 
 
 @frames.never_traced
 def _end(number: int) -> None:
-    runs = unfinished.pop(number, [])
+    whole = unfinished.pop(number, None)
+    if whole is None or not whole.records:
+        return
     nested = engine.current_node() is not None
-    if nested and _thread.outer in unfinished:
-        assert _thread.outer is not None
-        unfinished[_thread.outer] += runs
+    if nested and (outer := unfinished.get(_thread.outer)):  # type: ignore[arg-type]
+        outer.records += whole.records
+        outer.gradients += whole.gradients
+        outer.accumulates |= whole.accumulates
         return
-    if not runs:
-        return
-    _follow_escapes(runs)
-    pending.submit(Batch(runs, backward=True, accumulates=fused_norms.remember(runs)))
+    fused_norms.remember(whole.records, whole.gradients)
+    entry = Entry(whole.records, True, accumulates=whole.accumulates, retained=whole.retained)
+    _follow_eager_code(entry)
+    pending.submit(entry)
     if not nested:
-        try:
-            pending.safe_point(runs[0].step.thread)
-        finally:
-            pending.age()
+        pending.safe_point(entry.thread, just_ended=entry.steps)
 
 
-def _follow_escapes(runs: list[Run]) -> None:
-    """Probe the leaves that a gradient reaches through eager code, as an embedding before
-    compiled blocks. If the verdict is here already, only those behind a non-finite gradient."""
-    waiting = []
-    for run in runs:
-        assert run.forward is not None
-        for index, link in run.forward.links.items():
-            if link.grad_fn is None or run_of(link.grad_fn) is not None:
-                continue
-            if not run.arrived():
-                waiting.append((run, index, link.grad_fn))
-            elif _gradient_fired(run, index) and (escape := _probe_leaves([link.grad_fn])):
-                run.escapes[index] = escape
-    # One verdict for all: an eager residual stream leads from every block to the same leaves.
-    if waiting and (escape := _probe_leaves(node for _, _, node in waiting)):
-        for run, index, _ in waiting:
-            run.escapes[index] = escape
+def _follow_eager_code(entry: Entry) -> None:
+    """Find the leaves that gradients reach through eager code, and probe those with no owner."""
+    starts, may_be_bad = [], False
+    for record in entry.records:
+        readings = record.readings
+        for index, link in record.forward.links.items() if record.forward else ():
+            if link.grad_fn is not None and getattr(link.grad_fn, RECORD, None) is None:
+                starts.append(link.grad_fn)
+                if readings is not None and not readings.clean and not may_be_bad:
+                    may_be_bad = readings.values is None or _gradient_fired(record, index)
+    if not starts or not (may_be_bad or pending.owners):
+        return
+    eager.find_upstream(entry, starts)
+    if may_be_bad:
+        unowned = set(map(id, entry.upstream))
+        for reference in pending.owners:
+            if (owner := reference()) is not None:
+                unowned -= owner.holdings.ids
+        if unowned and (
+            leaves := [t for t in entry.upstream if id(t) in unowned and t.grad is not None]
+        ):
+            entry.upstream_norms = record = eager.probe_gradients(leaves, entry.records[0])
+            entry.parts.append(record.readings)  # type: ignore[arg-type]
 
 
-def _gradient_fired(run: Run, argument: int) -> bool:
-    fired = (run.program.probes[index] for index in run.fired())
+def _gradient_fired(record: Record, argument: int) -> bool:
+    fired = (record.program.probes[index] for index in record.fired())
     return any(probe.role is Role.GRADIENT and probe.subject == argument for probe in fired)
-
-
-def _probe_leaves(starts: Iterable[Any]) -> tuple[list[Tensor], Verdict] | None:
-    nodes = engine.upstream(*starts, stop=lambda node: run_of(node) is not None)
-    leaves: list[Tensor] = [node.variable for node in nodes if hasattr(node, "variable")]
-    leaves = [leaf for leaf in leaves if leaf.grad is not None]
-    if not leaves:
-        return None
-    return leaves, Verdict(readings.pack([readings.peak(leaf.grad) for leaf in leaves]))

@@ -1,4 +1,4 @@
-"""Gather the forward runs of one outermost compiled call, and tell which results are final."""
+"""Gather the records of one outermost compiled call, and tell which of its results are final."""
 
 import itertools
 import sys
@@ -8,28 +8,20 @@ from types import FrameType
 from typing import Any
 from weakref import ref
 
-import torch
 from torch import Tensor
 
 from guarded.compiler import engine, frames
 from guarded.passes.values import can_be_non_finite
-from guarded.records.record import Batch, Run, Step, are_clean, run_of
+from guarded.records import verdict
+from guarded.records.entry import Entry
+from guarded.records.record import Call, Record, Step, record_of
 from guarded.runtime import backward, eager, pending
 from guarded.runtime.outputs import tensors_in, tensors_of_result
 
-
-class Call:
-    """An outermost compiled call, with all the graphs between its breaks."""
-
-    __slots__ = ("frame", "given", "handling", "recomputes", "root", "runs", "step")
-
-    frame: FrameType | None  # None if the call ends with its graph, as without Dynamo
-    given: set[int]  # ids of the tensors that the outermost forward was called with
-    handling: BaseException | None  # the error being handled when it began
-    recomputes: bool
-    root: "ref[torch.nn.Module] | None"
-    runs: list[Run]
-    step: Step
+# Among the variables of an outermost forward: its first call. A frame has no weak references, and
+# to hold it would hold its tensors, so this is how its later blocks find that they are not first.
+_FIRST = "__guarded_call__"
+_FIRST_RESULT = {0: (0,)}
 
 
 class _Thread(threading.local):
@@ -39,12 +31,12 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _numbers = itertools.count()
-_latest = Step(0, threading.get_ident())  # a recomputation may run on one of autograd's threads
+_latest = Step(0, threading.get_ident(), [])  # a recomputation may run on one of autograd's threads
 
 
 def restart() -> None:
-    global _numbers
-    _numbers = itertools.count()
+    global _numbers, _latest
+    _numbers, _latest = itertools.count(), Step(0, threading.get_ident(), [])
     _thread.step = None
 
 
@@ -54,75 +46,103 @@ def current_step() -> Step:
 
 def begin_step() -> Step:
     global _latest
-    _latest = _thread.step = Step(next(_numbers), threading.get_ident())
+    _latest = _thread.step = Step(next(_numbers), threading.get_ident(), [])
     return _latest
 
 
-def join_step() -> tuple[Step, torch.nn.Module | None, bool]:
-    """For probes outside a graph: the step, the outermost module, and whether a compiled call is
-    under way. At the start of an outermost forward this is a safe point."""
-    compiled_call, outermost, _ = frames.read_stack(sys._getframe(1))
-    call = join(compiled_call, outermost)
-    return call.step, call.root() if call.root else None, call.frame is not None
+def join_eagerly() -> tuple[Call, bool]:
+    """For probes outside a graph: a call of their own, and whether a compiled one is under way."""
+    _, frame, variables, root, _ = frames.locate(sys._getframe(1), hook=END_OF_CALL)
+    call = join(frame, variables, root)
+    return Call(call.step, call.root, call.captured), frame is not None
 
 
-def join(frame: FrameType | None, outermost: FrameType | None) -> Call:
+def join(frame: FrameType | None, variables: dict[str, Any] | None, root: Any) -> Call:
+    """The call that `frames.locate` has found. The start of an outermost one is a safe point."""
     call = _thread.call
     if call is not None:
         if call.frame is frame:
             return call
         _thread.call = call.frame = None  # an interrupt kept it from ending
         _submit(call, trains=True)
-    call = Call()
-    entry = outermost or frame
-    first, root, given = (True, None, []) if entry is None else frames.visit(entry)
-    call.recomputes = engine.backward_id() != -1
-    if call.recomputes:
+    first = variables.get(_FIRST) if variables else None
+    recomputes = engine.backward_id() != -1
+    if recomputes:
         backward.join()
-        asking = run_of(engine.current_node())
-        call.step = _latest if asking is None else asking.step
-        call.step.take_hold()  # a checkpoint lets go of its inputs once it has recomputed
-    elif first:
-        if backward.unfinished or not pending.is_idle():
+        asking = record_of(engine.current_node())
+        step = _latest if asking is None else asking.call.step
+        step.take_hold()  # a checkpoint lets go of its inputs once it has recomputed
+    elif first is None:
+        if backward.unfinished:
             backward.close_abandoned()
-            pending.age()
+        if pending.queue:
+            if pending.open_steps:
+                pending.notice_cleared_gradients()
             pending.safe_point(threading.get_ident())
-        step = _thread.step
+        step = _thread.step  # type: ignore[assignment]
         # A forward that was dropped without a backward has ended its step too.
-        if step is None or step.finished or (step.anchor and step.anchor() is None):
+        if step is None or step.finished or (step.first_node and step.first_node() is None):
             step = begin_step()
-        call.step = step
     else:
-        call.step = current_step()
-    call.frame, call.runs, call.handling = frame, [], sys.exc_info()[1]
-    call.root = None if root is None else ref(root)
-    call.given = set(map(id, tensors_in(given)))
+        step = _thread.step or begin_step()
+    if first is not None:
+        call = Call(step, first.root, first.captured, [], {})
+        call.given = first.given
+    else:
+        call = Call(step, root, verdict.is_capturing(), [], {})
+        if variables:
+            variables[_FIRST] = call
+    if recomputes:
+        call.recomputes = True
     if frame is not None:
-        frames.on_return(frame, _end_call)
-        _thread.call = call
+        call.frame, call.handling, _thread.call = frame, sys.exc_info()[1], call
     return call
 
 
-def note_outputs(results: Sequence[Any]) -> None:
-    """Of the graph that has just run, as the user's code will see them."""
-    call = _thread.call
-    if call is not None and call.runs:
-        call.runs[-1].outputs = [ref(r) if isinstance(r, Tensor) else None for r in results]
+def given(call: Call, variables: dict[str, Any] | None) -> set[int]:
+    """Only links ask for them, so they are looked for then."""
+    call.given = set(map(id, tensors_in(frames.arguments_in(variables)) if variables else ()))
+    if variables:
+        variables.get(_FIRST, call).given = call.given
+    return call.given
 
 
 def _end_call() -> None:
-    call, _thread.call = _thread.call, None
-    if call is None or call.frame is None:
+    call, frame = _thread.call, sys._getframe(1)
+    if call is None or call.frame is not frame:
         return
-    frame, failed = call.frame, sys.exc_info()[1] is not call.handling
-    call.frame = call.handling = None
-    if not call.runs:
+    failed = sys.exc_info()[1] is not call.handling
+    _thread.call = call.frame = call.handling = None
+    records = call.records
+    if not records:
         return
-    if failed or call.recomputes or engine.in_function_forward():
+    if failed or call.recomputes:
         _submit(call, trains=True)
         return
-    result = frames.result_of(frame)
-    results = _surviving(call.runs) if result is frames.UNKNOWN else tensors_of_result(result)
+    result = frame.f_locals.get(frames.RESULT, frames.UNKNOWN)
+    record = records[0]
+    if len(records) == 1 and not record.program.updates_state:
+        # The commonest ends of a call with one graph and one result leave nothing to judge.
+        outputs = call.outputs.get(0) or (None,)
+        if result is frames.UNKNOWN and len(outputs) == 1 and outputs[0]:
+            result = outputs[0]()
+        if type(result) is Tensor:
+            if result.requires_grad and result.numel() != 1:
+                call.records = []  # a block in the middle of a model: its backward will tell
+                return
+            is_clean = record.readings is not None and record.readings.clean
+            if is_clean and outputs[0] is ref(result) and not (pending.queue or pending.owners):
+                if result.requires_grad:
+                    call.losses = _FIRST_RESULT
+                if result.requires_grad or not (
+                    record.program.trains or engine.in_function_forward()
+                ):
+                    call.records, call.step.finished = [], True
+                    return
+    if engine.in_function_forward():
+        _submit(call, trains=True)
+        return
+    results = _surviving(call) if result is frames.UNKNOWN else tensors_of_result(result)
     trains = False
     for value in results:
         if value.requires_grad:
@@ -133,90 +153,95 @@ def _end_call() -> None:
         _submit(call, trains=True)
         return
     _declare_finals(call, results)
-    had_backward = awaits_backward = False
-    for run in call.runs:
-        had_backward |= run.had_backward
-        awaits_backward |= run.program.trains and not run.had_backward
-    _submit(call, trains=had_backward or awaits_backward)
+    awaits_backward = False
+    for record in records:
+        awaits_backward |= record.program.trains and record.number not in call.went_back
+    _submit(call, trains=awaits_backward or bool(call.went_back))
     if not awaits_backward:
         call.step.finished = True
-        pending.safe_point(call.step.thread)
+        # The late verdicts of all the blocks of a model go together, at the next safe point.
+        is_block = record.module is not call.root
+        if pending.queue and not (is_block and record.readings and record.readings.values is None):
+            pending.safe_point(call.step.thread, just_ended=[call.step])
 
 
-def end_bare_graph(call: Call, run: Run, outputs: Sequence[Any]) -> None:
-    results = sorted(run.program.probed_results)
-    if run.program.trains:
-        positions = run.program.result_positions
-        run.losses = [index for index in results if outputs[positions[index]].numel() == 1]
-        call.step.finished = call.step.finished or bool(run.losses)
+END_OF_CALL = frames.at_end_of_calls(_end_call)
+
+
+def end_bare_graph(record: Record, outputs: Sequence[Any]) -> None:
+    """Without Dynamo, a call ends with its graph."""
+    call, program = record.call, record.program
+    results = sorted(program.probed_results)
+    if program.trains:
+        losses = [i for i in results if outputs[program.result_positions[i]].numel() == 1]
+        call.losses = {0: losses} if losses else {}
     else:
-        run.finals = results
-        call.step.finished = True
-    _submit(call, trains=run.program.trains)
-    if not run.program.trains and not call.recomputes:
+        call.finals = {0: results}
+    call.step.finished |= bool(call.losses) or not program.trains
+    _submit(call, trains=program.trains)
+    if not program.trains and not call.recomputes:
         pending.safe_point(call.step.thread)
 
 
 def _declare_loss(call: Call, value: Tensor) -> None:
     reference = ref(value)
-    for run in reversed(call.runs):
-        for index in run.program.probed_results if run.outputs else ():
-            if run.outputs[index] is reference:
-                run.losses = [*run.losses, index]
-                call.step.finished = True
-                return
-    _probe_eager_result(call, value).losses = [0]
     call.step.finished = True
+    for record in reversed(call.records):
+        outputs = call.outputs.get(record.number)
+        for index in record.program.probed_results if outputs else ():
+            if outputs[index] is reference:  # type: ignore[index]
+                known = call.losses.get(record.number, ())
+                call.losses = {**call.losses, record.number: (*known, index)}
+                return
+    call.losses = {**call.losses, _probe_eager_result(call, value): (0,)}
 
 
 def _declare_finals(call: Call, values: list[Tensor]) -> None:
-    left = {id(value): value for value in values}
-    for run in reversed(call.runs):
-        outputs = run.outputs
-        probed = run.program.probed_results if outputs else ()
-        run.finals = [
-            i for i in probed if (r := outputs[i]) and left.pop(id(r()), None) is not None
-        ]
+    left = dict(zip(map(id, values), values, strict=True))
+    found = call.finals = {}
+    for record in reversed(call.records):
+        outputs, finals = call.outputs.get(record.number), []
+        for index in record.program.probed_results if outputs else ():
+            if (output := outputs[index]) and left.pop(id(output()), None) is not None:  # type: ignore[index]
+                finals.append(index)
+        if finals:
+            found[record.number] = finals
     for value in left.values():
         if can_be_non_finite(value) and not value.is_meta:
-            _probe_eager_result(call, value).finals = [0]
+            found[_probe_eager_result(call, value)] = [0]
 
 
-def _probe_eager_result(call: Call, value: Tensor) -> Run:
-    last = call.runs[-1]
-    run = eager.probe_value(value, call.step, last.program.options, "result")
-    run.root, run.module = last.root, last.module
-    call.runs.append(run)
-    return run
+def _probe_eager_result(call: Call, value: Tensor) -> int:
+    last, number = call.records[-1], len(call.records)
+    options = last.program.options
+    call.records.append(eager.probe_value(value, call, options, "result", number, last.module))
+    return number
 
 
 def _submit(call: Call, trains: bool) -> None:
-    runs = call.runs
-    if len(runs) > 1:
-        companions = [run for run in runs if not run.program.trains]
-        for run in runs:
-            run.companions = companions if run.program.trains else ()
-    if are_clean(runs) and (not trains or pending.is_idle()):
-        return
-    if any(run.losses or run.finals or run.program.updates_state for run in runs):
-        pending.submit(Batch(runs, trains=trains))
+    records, call.records = call.records, []
+    if len(records) > 1:
+        # No autograd node keeps these alive, and blame may have to pass through them.
+        companions = [record for record in records if not record.program.trains]
+        for record in records:
+            if record.program.trains:
+                record.companions.extend(companions)  # type: ignore[attr-defined]
+    matters, clean = bool(call.losses or call.finals), True
+    for record in records:
+        matters |= record.program.updates_state
+        clean &= record.readings is None or record.readings.clean
+    if matters and not (clean and not (trains and pending.owners)):
+        pending.submit(Entry(records, trains=trains))
 
 
-def _surviving(runs: list[Run]) -> list[Tensor]:
+def _surviving(call: Call) -> list[Tensor]:
     """Where torch does not show a call's result: the outputs that the user's code still holds."""
-    references = [r for run in runs[:-1] for r in run.outputs if r and _is_held(r, runs)]
-    references += filter(None, runs[-1].outputs)
+    records = call.records
+    ours = [id(value) for record in records for kept in record.memory for value in kept.held]
+    references = [r for record in records[:-1] for r in record.outputs if r]
+    references = [r for r in references if frames.is_held(r, ours.count(id(r())))]
+    references += filter(None, records[-1].outputs)
     values = [value for reference in references if (value := reference()) is not None]
     # `self.total += x` hands the buffer back, to be stored again.
-    state = {id(value) for run in runs if run.program.signature.updates for value in run.state}
+    state = {id(v) for record in records if record.program.signature.updates for v in record.state}
     return [value for value in values if id(value) not in state]
-
-
-def _is_held(reference: "ref[Tensor]", runs: list[Run]) -> bool:
-    """Whether anyone holds a tensor but autograd and the records of these runs."""
-    holders = sys.getrefcount(reference()) - 1
-    value: Any = reference()
-    if value is None:
-        return False
-    ours = sum(list(map(id, run.kept.held)).count(id(value)) for run in runs if run.kept)
-    return holders > ours + int(value._use_count() > 1)  # C++ holders share one reference

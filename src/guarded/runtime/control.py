@@ -1,35 +1,62 @@
 """The user's hold on the runtime."""
 
+import threading
+
 import torch
 
 from guarded.compiler import engine
-from guarded.runtime import backward, calls, fused_norms, pending
+from guarded.records import history, verdict
+from guarded.runtime import backward, calls, capture, fused_norms, pending
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def check() -> None:
     """Wait for the device, and raise the first fault that is pending.
 
-    Call it before saving a checkpoint and at the end of training.
+    Call it before saving a checkpoint and at the end of training. Any thread may call it.
 
     >>> guarded.check()
     """
+    if verdict.is_capturing():
+        raise RuntimeError("guarded.check() waits for the device: call it outside the capture")
+    _act(wait=True)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def poll() -> None:
+    """Act on the verdicts that have arrived, and never wait.
+
+    For loops in which no guarded code runs on the host, as those that replay a CUDA graph.
+
+    >>> guarded.poll()
+    """
+    if not verdict.is_capturing():
+        _act(wait=False)
+
+
+def _act(wait: bool) -> None:
     if engine.in_backward():
         return  # not a safe point; the end of this backward is
     backward.close_abandoned()
-    for owner in pending.owners():
-        owner.settle(wait=True)
-    pending.safe_point(None, wait=True)
+    pending.notice_cleared_gradients()
+    for owner in pending.live_owners():
+        owner.settle(wait, polls=True)
+    for entry in capture.replays(wait):
+        entry.thread = threading.get_ident()
+        pending.submit(entry)
+    pending.safe_point(None if wait else threading.get_ident(), wait)
 
 
 def reset() -> None:
-    """Forget pending verdicts and history, and count steps from 0 again.
+    """Forget pending verdicts and all history, and count steps from 0 again.
 
     >>> guarded.reset()
     """
-    for owner in pending.owners():
+    for owner in pending.live_owners():
         owner.forget()
-    backward.forget()
-    pending.forget()
+    capture.replays(wait=True)
+    backward.unfinished.clear()
+    pending.queue.clear()
     fused_norms.forget()
+    history.forget()
     calls.restart()

@@ -1,66 +1,85 @@
-"""Probe values that no graph has probed, as runs of graphs that only return them."""
+"""Record probes of values and gradients that no graph has probed."""
 
 import functools
 import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from guarded.compiler import engine
 from guarded.compiler.signature import Argument, Signature
 from guarded.options import Options
 from guarded.passes import graphs, readings
 from guarded.passes.plan import Probe, Role
-from guarded.records.memory import keep
+from guarded.records.entry import Entry
+from guarded.records.memory import charge, keep
 from guarded.records.program import Program
-from guarded.records.record import Link, Run, Step
-from guarded.records.verdict import Verdict
-
-_gradient_programs: "weakref.WeakKeyDictionary[Program, dict[int, tuple[Program, Program]]]"
-_gradient_programs = weakref.WeakKeyDictionary()
+from guarded.records.record import RECORD, Call, EagerNode, Link, Record, record_of, records_behind
+from guarded.records.verdict import Readings
+from guarded.runtime import norms
 
 
-def probe_value(value: Tensor, step: Step, options: Options, name: str) -> Run:
+def probe_value(
+    value: Tensor, call: Call, options: Options, name: str, number: int = 0, module: Any = None
+) -> Record:
+    """As the run of a graph that only returns it."""
+    program, step = _cached(_identity, name, options), call.step
+    memory = [] if call.captured else keep(program, [value], step.bytes)
+    charge(options.replay_bytes, step.bytes, memory)
+    links = {0: Link(weakref.ref(value), _without_tensors(value.grad_fn), from_caller=False)}
+    found = Readings(readings.pack([readings.peak(value)]))
+    record = Record(program, call, found, memory, None, number, [None], links, module)
+    step.add(record)
+    return record
+
+
+def probe_gradients(
+    leaves: Sequence[Tensor], like: Record, vector: Tensor | None = None, **fields: Any
+) -> Record:
+    """The gradients of leaves: those in `.grad`, unless `vector` has a reading of each."""
+    if vector is None:
+        gradients: list[Any] = [leaf.grad for leaf in leaves]
+        vector = norms.norms_of(gradients, 2, norms.main_device(gradients))
+    float16 = any(r.program.uses_float16 for r in (like, *fields.get("companions", ())))
+    program = _cached(_gradients, len(leaves), like.program.options, float16)
+    return Record(program, like.call, Readings(vector), [], state=leaves, **fields)
+
+
+def find_upstream(entry: Entry, starts: Sequence[Any]) -> None:
+    """Note the leaves that these autograd nodes reach through eager code."""
+    leaves = entry.upstream = []
+    for node in engine.upstream(starts, RECORD):
+        if (leaf := getattr(node, "variable", None)) is not None:
+            leaves.append(leaf)
+        elif type(node).__name__ == engine.REENTRANT_CHECKPOINT:
+            entry.opaque = True
+
+
+def _without_tensors(node: Any) -> EagerNode | None:
+    """To hold the node of a loss that gets no backward would hold all that it has saved."""
+    if node is None:
+        return None
+    behind = [EagerNode("", (), record) for record in records_behind(node)]
+    return EagerNode(node.name(), behind, record_of(node))
+
+
+def _cached(make: Callable[..., Program], *arguments: Any) -> Program:
     try:
-        program = _identity(name, options)
+        return make(*arguments)
     except TypeError:  # `on_fault` is a callable that cannot be hashed
-        program = _identity.__wrapped__(name, options)
-    run = Run(program, step, keep(program, [value], step.bytes), state=[None])
-    run.links[0] = Link(weakref.ref(value), value.grad_fn, from_caller=False)
-    run.verdict = Verdict(readings.pack([readings.peak(value)]))
-    run.await_verdict(step.bytes)
-    step.runs.append(weakref.ref(run))
-    return run
+        return make.__wrapped__(*arguments)  # type: ignore[attr-defined, no-any-return]
 
 
-def stand_in_for_backward(forward: Run, leaves: list[Tensor]) -> tuple[Program, Run]:
-    """For a backward that no graph probes: a program with a probe for each leaf's gradient, and a
-    forward run for it that holds the leaves."""
-    holds_leaves, program = gradient_programs(forward.program, len(leaves))
-    program.uses_float16 |= forward.program.uses_float16
-    return program, Run(holds_leaves, forward.step, None, state=leaves, root=forward.root)
-
-
-def gradient_programs(forward: Program, leaves: int) -> tuple[Program, Program]:
-    """The two halves of a graph that computes nothing, with one probed input for each leaf."""
-    known = _gradient_programs.setdefault(forward, {})
-    if leaves not in known:
-        gm, nodes = graphs.identity([f"gradient_{index}" for index in range(leaves)])
-        arguments = [Argument(node.name) for node in nodes]
-        probes = [Probe(node.name, Role.GRADIENT, index) for index, node in enumerate(nodes)]
-        signature = Signature(gradients=list(enumerate(nodes)))
-        known[leaves] = (
-            Program(gm, Signature(), (), forward.options, trains=True, arguments=arguments),
-            Program(gm, signature, probes, forward.options, backward=True),
-        )
-    return known[leaves]
+@functools.lru_cache(maxsize=64)
+def _gradients(count: int, options: Options, float16: bool) -> Program:
+    roles = [Role.GRADIENT] * count
+    return Program.of_readings(roles, options, backward=True, uses_float16=float16)
 
 
 @functools.lru_cache(maxsize=64)
 def _identity(name: str, options: Options) -> Program:
     gm, [node] = graphs.identity([name])
-    return Program(
-        gm,
-        Signature(arguments={node: 0}, results=[(0, node)]),
-        [Probe(node.name, Role.RESULT, 0)],
-        options,
-        arguments=[Argument(f"L['{name}']")],
-    )
+    signature = Signature(arguments={node: 0}, results=[(0, node)])
+    probes = [Probe(node.name, Role.RESULT, 0)]
+    return Program(gm, signature, probes, options, arguments=[Argument(f"L['{name}']")])

@@ -1,7 +1,8 @@
 """The gradient norms that the last backward computed on the way, and when they can be trusted."""
 
+import dataclasses
 import functools
-import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,46 +10,40 @@ import torch
 from torch import Tensor
 
 from guarded.blame import names
-from guarded.compiler import private
+from guarded.compiler.private import version_of
 from guarded.passes import readings
 from guarded.passes.plan import Role
 from guarded.ranks import is_distributed
-from guarded.records.record import Run
+from guarded.records.record import Record
 
 _DENSE = (torch.nn.Parameter, Tensor)
-_ADDED_TO = -1  # `.grad` was there before the backward
-_OTHER = -2  # `.grad` is not the graph's output: it was copied, or other code contributed
+_MOST_REMEMBERED = 4096
 
 
+@dataclasses.dataclass
 class Norms:
-    """Holds no parameter alive: runs appear here without their tensors, parameters by id.
+    """Holds no parameter alive: records appear here without their tensors, parameters by id.
 
     A stamp tells whether `.grad` is the graph's own output. Taking one for each parameter costs
-    host time, so it is done only on the first backwards of a graph, for as long as they show a
-    gradient with several sources, and once anyone has asked for the norms.
+    host time, so it is done only on a model's first backward, for as long as that shows a gradient
+    with several sources, and once anyone has asked for the norms.
     """
 
-    def __init__(self) -> None:
-        self.records: list[tuple[Any, ...]] = []
-        self.stamps: dict[int, tuple[bool, int, int]] = {}  # was the output; address; version
-        self.accumulated: set[int] = set()
+    parts: list[tuple[Any, ...]]
+    stamps: dict[int, tuple[bool, int, int]]  # was the output; address; version
 
     @functools.cached_property
-    def runs(self) -> list[tuple[Run, list[int]]]:
+    def runs(self) -> list[tuple[Record, list[int]]]:
         """Each with the id of the leaf at each argument."""
         return [
-            (
-                Run(program, step, None, Run(half, step, None, module=module, root=root), verdict),
-                ids,
-            )
-            for program, half, step, module, root, verdict, ids in self.records
+            (Record(program, call, found, [], Record(half, call, None, [], module=module)), ids)
+            for program, half, call, module, found, ids in self.parts
         ]
 
-    def positions(self) -> dict[int, list[tuple[Run, int]]]:
+    def positions(self) -> dict[int, list[tuple[Record, int]]]:
         """By id of a leaf: the readings that hold a norm of a gradient for it."""
-        global _wanted
-        _wanted = True
-        found: dict[int, list[tuple[Run, int]]] = {}
+        _want_stamps()
+        found: dict[int, list[tuple[Record, int]]] = {}
         for run, leaves in self.runs:
             for position, probe in enumerate(run.program.probes):
                 if probe.role is Role.GRADIENT and leaves[probe.subject] != id(None):
@@ -57,78 +52,66 @@ class Norms:
 
 
 latest: Norms | None = None
+plain: dict[tuple[int, int], object] = {}  # by program and id of a weight: needs no more stamps
 _wanted = False
 
 
-def note(run: Run, outputs: Sequence[Any]) -> None:
-    """For each leaf: its argument, and the address and version of the gradient made for it."""
-    assert run.forward is not None
-    program, state = run.program, run.forward.state
-    if not _wanted and not program.backwards_to_stamp:
-        leaf = None if program.sample_leaf is None else state[program.sample_leaf]
-        run.accumulates = leaf is not None and leaf.grad is not None
-        return
-    found = run.gradients = []
-    for argument, position in program.gradient_positions:
+def _want_stamps() -> None:
+    global _wanted
+    _wanted = True
+    plain.clear()
+
+
+def note(record: Record, outputs: Sequence[Any], notes: list[Any]) -> None:
+    """For each leaf with no gradient yet: the address and version of the one made for it."""
+    assert record.forward is not None
+    state, made = record.forward.state, []
+    for argument, position in record.program.gradient_positions:
         leaf, gradient = state[argument], outputs[position]
-        if leaf is not None:
-            if leaf.grad is not None:
-                run.accumulates = True
-                found.append((argument, _ADDED_TO, 0))
-            elif type(leaf) not in _DENSE or gradient.layout is not torch.strided:
-                found.append((argument, _OTHER, 0))
-            else:
-                found.append((argument, gradient.data_ptr(), private.version_of(gradient)))
+        if leaf is not None and leaf.grad is None:
+            is_dense = type(leaf) in _DENSE and gradient.layout is torch.strided
+            made.append((leaf, (gradient.data_ptr(), version_of(gradient)) if is_dense else None))
+    notes.append((record.program, state[record.program.sample_leaf], made))  # type: ignore[index]
 
 
-def remember(runs: list[Run]) -> bool:
-    """Note a backward that has just ended. Returns whether it added to earlier gradients."""
+def remember(records: list[Record], notes: list[Any]) -> None:
+    """Of a backward that has just ended."""
     global latest
-    norms, accumulates = Norms(), False
-    for run in runs:
-        forward = run.forward
-        if forward is None or not run.program.gradient_positions:
-            continue
-        accumulates |= run.accumulates
-        ids = list(map(id, forward.state))
-        norms.records.append(
-            (run.program, forward.program, run.step, forward.module, forward.root, run.verdict, ids)
-        )
-        if run.gradients:
-            _stamp(norms, run, forward.state)
-    latest = norms
-    return accumulates
-
-
-def _stamp(norms: Norms, run: Run, state: Sequence[Any]) -> None:
-    shared = False
-    for argument, address, version in run.gradients:
-        leaf = state[argument]
-        gradient = leaf.grad
-        if address == _ADDED_TO:
-            norms.accumulated.add(id(leaf))
-        elif type(gradient) is Tensor and gradient.layout is torch.strided:
-            now = gradient.data_ptr(), private.version_of(gradient)
-            shared |= now != (address, version)
-            norms.stamps[id(leaf)] = (now == (address, version), *now)
-    program = run.program
-    keeps_on = shared and not is_distributed()  # DDP copies every gradient
-    program.backwards_to_stamp = math.inf if keeps_on else max(program.backwards_to_stamp - 1, 0)
+    parts = []
+    for record in records:
+        if record.program.gradient_positions and (half := record.forward) is not None:
+            ids = list(map(id, half.state))
+            parts.append(
+                (record.program, half.program, half.call, half.module, record.readings, ids)
+            )
+    latest = norms = Norms(parts, {})
+    for program, sample, made in notes:
+        shared = False
+        for leaf, stamp in made:
+            if type(gradient := leaf.grad) is Tensor and gradient.layout is torch.strided:
+                now = gradient.data_ptr(), version_of(gradient)
+                shared |= now != stamp
+                norms.stamps[id(leaf)] = (now == stamp, *now)
+        if not _wanted and (not shared or is_distributed()):  # DDP copies every gradient
+            if len(plain) > _MOST_REMEMBERED:
+                plain.clear()
+            key = program.key, id(sample) if program.has_weights else 0
+            forget_it = functools.partial(plain.pop, key)  # its id may come to mean another
+            plain[key] = weakref.ref(sample, forget_it) if key[1] and sample is not None else None
 
 
 def forget() -> None:
     global latest, _wanted
     latest, _wanted = None, False
+    plain.clear()
 
 
 def is_untouched(norms: Norms, parameter: Tensor) -> bool:
     """Whether `.grad` shows no change since the backward ended. Not every change shows."""
-    global _wanted
-    _wanted = True
     stamp, gradient = norms.stamps.get(id(parameter)), parameter.grad
     if stamp is None or type(gradient) is not Tensor or gradient.layout is not torch.strided:
         return False
-    return stamp[1:] == (gradient.data_ptr(), private.version_of(gradient))
+    return stamp[1:] == (gradient.data_ptr(), version_of(gradient))
 
 
 def backward_norms() -> dict[str, Tensor]:
@@ -156,7 +139,7 @@ def backward_norms() -> dict[str, Tensor]:
     for key, found in norms.positions().items():
         run, position = found[0]
         assert run.forward is not None
-        assert run.verdict is not None
+        assert run.readings is not None
         index = run.program.probes[position].subject
         if key not in known and not run.forward.program.arguments[index].is_state:
             continue  # an input that requires grad
@@ -168,7 +151,7 @@ def backward_norms() -> dict[str, Tensor]:
             )
         is_output = is_distributed() or norms.stamps.get(key, (True,))[0]
         if len(found) == 1 and is_output:
-            result[name] = run.verdict.vector[position]
+            result[name] = run.readings.vector[position]
             continue
         # The norm of a sum does not follow from the norms of its terms.
         if parameter is None or is_distributed() or not is_untouched(norms, parameter):

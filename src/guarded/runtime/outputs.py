@@ -1,30 +1,13 @@
-"""Take the verdict off the outputs of a graph, and find the tensors in what a call returns."""
+"""Find the tensors in what a call is given, and in what it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from guarded.records.record import Run
-from guarded.records.verdict import Verdict
-
 _DEEPEST = 8  # containers may hold themselves
 _PLAIN = frozenset((type(None), bool, int, float, str))
-
-
-def take_verdict(run: Run, outputs: Sequence[Any]) -> Sequence[Any]:
-    program = run.program
-    if not program.probes:
-        return outputs
-    vector = outputs[-1]
-    if vector.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "a guarded graph cannot be captured with torch.cuda.graph, since no replay of it would "
-            "be checked; use torch.compile(..., mode='reduce-overhead')"
-        )
-    run.verdict = Verdict(vector.clone() if program.recycles_outputs else vector)
-    return outputs[:-1]
 
 
 def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:

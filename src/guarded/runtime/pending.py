@@ -1,197 +1,186 @@
-"""The batches whose verdicts have not been acted on, and the safe points that act on them."""
+"""The one queue in which records wait for their verdicts, and the safe points that act on it."""
 
 import atexit
+import itertools
+import operator
 import sys
 import threading
-import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, Protocol
 
-from guarded.blame.faults import blame
-from guarded.fault import Fault, NonFiniteError
-from guarded.faultfiles.saving import save_fault
-from guarded.options import Options
-from guarded.records.record import Batch, Sink
-from guarded.runtime import loss_scaling
+from guarded.fault import Fault
+from guarded.passes.plan import Role
+from guarded.records import verdict
+from guarded.records.entry import Entry
+from guarded.records.record import Step
+from guarded.records.verdict import Verdict
+from guarded.runtime import capture, norms
+from guarded.runtime.judging import act, judge
 
-_BACKLOG = 1024  # past this many batches, the oldest is waited for and judged
+BACKLOG = 1024  # past this many entries, the oldest is waited for
+_PARTS = operator.attrgetter("parts")
 
 
 class Owner(Protocol):
-    """A protected optimizer. It withdraws or disowns each batch that it adopts."""
+    """A protected optimizer. It sends the readings of the entries that it adopts with its step."""
 
-    def adopt(self, batch: Batch) -> bool: ...
-    def settle(self, wait: bool) -> None: ...
+    holdings: Any  # the `ids` of its parameters
+    open_step: Any  # can `adopt` an entry, and `notice_cleared_gradients`
+
+    def settle(self, wait: bool, polls: bool = False) -> None: ...
     def remaining_faults(self) -> Iterator[Fault]: ...
     def forget(self) -> None: ...
 
 
+queue: dict[Entry, None] = {}  # oldest first
+owners: tuple["weakref.ref[Owner]", ...] = ()
+open_steps: set["weakref.ref[Owner]"] = set()  # the owners whose gradients hold a backward
 _lock = threading.RLock()
-_batches: list[Batch] = []
-_owners: list["weakref.ref[Owner]"] = []
 
 
 def add_owner(owner: Owner) -> None:
-    _owners.append(weakref.ref(owner, _owners.remove))
+    def remove(dead: "weakref.ref[Owner]") -> None:
+        global owners
+        owners = tuple(reference for reference in owners if reference is not dead)
+        open_steps.difference_update([known for known in open_steps if known() is None])
+        for entry in list(queue):
+            entry.owners = [reference for reference in entry.owners if reference() is not None]
+
+    global owners
+    owners = (*owners, weakref.ref(owner, remove))
 
 
-def owners() -> list[Owner]:
-    return [owner for reference in tuple(_owners) if (owner := reference()) is not None]
+def live_owners() -> list[Owner]:
+    return [owner for reference in owners if (owner := reference()) is not None]
 
 
-def is_idle() -> bool:
-    """Whether no batch is pending and no optimizer is protected."""
-    return not _batches and not _owners
+def notice_cleared_gradients(zeroed_too: bool = False) -> None:
+    for reference in tuple(open_steps):
+        if (owner := reference()) is not None:
+            owner.open_step.notice_cleared_gradients(zeroed_too)
 
 
-def newest() -> Batch | None:
-    return _batches[-1] if _batches else None
-
-
-def submit(batch: Batch) -> None:
-    if batch.trains and _owners:
-        batch.owners = [weakref.ref(owner) for owner in owners() if owner.adopt(batch)]
+def submit(entry: Entry) -> None:
+    is_new = entry.replay is None
+    if entry.trains and owners and is_new:
+        for by_guess in (False, True) if entry.opaque and entry.backward else (False,):
+            for reference in () if entry.owners else owners:
+                if (owner := reference()) is not None:
+                    owner.open_step.adopt(entry, by_guess)
+    if entry.captured and not entry.owners and is_new:
+        capture.add(entry)
+        return
     with _lock:
-        _batches.append(batch)
+        queue[entry] = None
 
 
-def disown(batch: Batch, owner: Owner) -> None:
-    batch.owners = [known for known in batch.owners if known() not in (owner, None)]
-
-
-def withdraw(batch: Batch, owner: Owner) -> None:
-    """The owner has dealt with what is wrong in this batch."""
-    disown(batch, owner)
+def disown(entry: Entry, owner: Owner, settled: bool = False) -> None:
+    """`settled` says that nothing in the entry is left for a safe point to report or learn."""
     with _lock:
-        if batch in _batches:
-            _batches.remove(batch)
-    if not batch.owners:
-        batch.release()
+        if (reference := weakref.ref(owner)) in entry.owners:
+            entry.owners.remove(reference)
+        is_captured = entry.captured and not entry.owners
+        if settled or is_captured:
+            queue.pop(entry, None)
+    if is_captured and not settled and verdict.is_capturing():
+        capture.add(entry)
+    elif settled and not entry.owners:
+        entry.release()
 
 
-def had_backward(batch: Batch) -> bool:
-    return batch.backward or any(run.had_backward for run in batch.runs)
+def send(entries: Sequence[Entry], wait: bool = False) -> None:
+    """One verdict for all: one `cat` and one copy."""
+    parts = list(dict.fromkeys(itertools.chain(*map(_PARTS, entries))))
+    vectors = list(map(verdict.VECTOR, parts))
+    if vectors:
+        device = norms.main_device(vectors)
+        if wait:
+            verdict.finish_all_streams(device)  # another thread may have made them
+        row = verdict.joined(vectors, device)
+        capture.reserve(row)
+    sent = Verdict(row, parts) if vectors else Verdict.of([])
+    for entry in entries:
+        entry.verdict = sent
 
 
-def counts(batch: Batch) -> bool:
-    """Whether it has had its say in the gradients, as far as graphs can show that."""
-    return had_backward(batch) or not any(run.program.trains for run in batch.runs)
-
-
-def age() -> None:
-    """Control goes back to the user, who may now change the weights."""
-    for batch in _batches:
-        batch.late = batch.late or had_backward(batch)
-
-
-def safe_point(thread: int | None, wait: bool = False) -> None:
+def safe_point(thread: int | None, wait: bool = False, just_ended: Container[Step] = ()) -> None:
     """Act on what has arrived from `thread`, or from all threads if it is None."""
-    while _batches and (batch := _take(thread, wait)) is not None:
-        found = judge(batch)
-        batch.release()
+    with _lock:
+        excess, free, unsent = len(queue) - BACKLOG, [], []
+        crowded = 2 * len(queue) > BACKLOG  # then send early, so that the oldest needs no wait
+        for entry in queue:
+            claimed = entry.owners and (entry.in_gradients or _may_go_back(entry))
+            is_mine = thread is None or thread == entry.thread
+            if is_mine and entry.verdict is None and (crowded or not claimed):
+                unsent.append(entry)
+            if (is_mine and not claimed) or excess > 0:
+                free.append(entry)
+        if not (free or unsent) or verdict.is_capturing():
+            return
+        if unsent:
+            send(unsent, wait)
+        if excess > 0:
+            free, excess = _shortened(free, thread, excess)
+    for index, entry in enumerate(free):
+        # Later ones wait for the oldest, so that the first fault wins.
+        if not (wait or index < excess or entry.verdict.arrived()):  # type: ignore[union-attr]
+            return
+        with _lock:
+            if queue.pop(entry, True):
+                continue  # another thread has taken it
+        entry.late = entry.records[0].call.step not in just_ended
+        entry.owners = []
+        if entry.replay is not None:
+            capture.rewind(entry)
+        found = judge(entry)
+        entry.release()
         if found is not None:
             act(*found)
 
 
-def judge(batch: Batch) -> tuple[Fault, Options] | None:
-    sink = batch.first_sink()
-    if sink is None:
-        if (batch.backward or not batch.trains) and not any(s.reported for s in batch.steps()):
-            _learn_healthy(batch)
-        return None
-    if sink[0].step.reported:
-        return None
-    options = sink[0].program.options
-    fault = None
-    if loss_scaling.is_assumed(batch):
-        fault = forward_fault(batch, sink)
-        if fault is None and loss_scaling.may_be_cured(batch):
-            return None
-    fault = fault or blame(batch, *sink)
-    if options.ignores(fault.module) or (
-        fault.phase == "parameter" and options.ignores(fault.tensor)
-    ):
-        return None
-    return recorded(batch, sink, fault), options
+def _may_go_back(entry: Entry) -> bool:
+    """Of a forward. One whose backward can no longer run was an evaluation."""
+    alive = (record.context and record.context() is not None for record in entry.records)
+    return any(alive) or entry.had_backward()
 
 
-def forward_fault(batch: Batch, sink: Sink) -> Fault | None:
-    """A scaler cures an overflow in the backward, never a non-finite value from the forward."""
-    if not any(run.is_unusual() for run in batch.with_forwards() if not run.program.backward):
-        return None
-    fault = blame(batch, *sink)
-    return None if batch.backward and fault.phase in ("backward", "outside") else fault
+def _shortened(entries: list[Entry], thread: int | None, excess: int) -> tuple[list[Entry], int]:
+    """Of a very long step, keep only the first micro-batch that may be bad, and the newest.
 
-
-def recorded(batch: Batch, sink: Sink, fault: Fault) -> Fault:
-    """Make it the one fault of its step, and save it if that was asked for."""
-    folder = None if sink[0].step.reported else sink[0].program.options.fault_dir
-    for step in batch.steps():
-        step.reported = step.finished = True
-    return fault if folder is None else save_fault(folder, batch, sink, fault)
-
-
-def act(fault: Fault, options: Options) -> None:
-    if options.on_fault == "raise":
-        raise NonFiniteError(fault)
-    if callable(options.on_fault):
-        options.on_fault(fault)
-    else:
-        warnings.warn(str(fault), RuntimeWarning, stacklevel=2)
-
-
-def forget() -> None:
-    with _lock:
-        _batches.clear()
-
-
-def _learn_healthy(batch: Batch) -> None:
-    for run in batch.with_forwards():
-        run.program.overflows = (0, 0)
-        for other in (run, *run.companions):
-            if other.arrived() and other.is_unusual():
-                other.program.usual |= set(other.fired())
-
-
-def _take(thread: int | None, wait: bool) -> Batch | None:
-    """The oldest batch that is ready. Later ones wait for it, so that the first fault wins."""
-    with _lock:
-        overdue = len(_batches) > _BACKLOG
-        for index, batch in enumerate(_batches):
-            if not overdue:
-                if thread not in (None, batch.runs[0].step.thread) or _is_claimed(batch, wait):
-                    continue
-                if not (wait or batch.arrived()):
-                    return None
-            batch.owners = []
-            return _batches.pop(index)
-    return None
-
-
-def _is_claimed(batch: Batch, settling: bool) -> bool:
-    if not any(owner() is not None for owner in batch.owners):
-        return False
-    if counts(batch):
-        return True
-    # The record of an eager loss holds its autograd graph, for blame, even if the user does not.
-    last = batch.runs[-1]
-    if last.losses and last.context is None and last.links:
-        if last.arrived() and not last.fired():
-            last.links = {}
-        elif settling and all(link.tensor() is None for link in last.links.values()):
-            return False
-    # A forward whose backward can no longer run was an evaluation.
-    return any(run.context and run.context() is not None for run in batch.runs)
+    Returns the entries that no optimizer claims, and how many of them must now be waited for.
+    """
+    free: list[Entry] = []
+    kept_for = []
+    for entry in entries:
+        if not entry.owners or not (entry.in_gradients or _may_go_back(entry)):
+            free += [entry] if thread in (None, entry.thread) or len(free) < excess else []
+            if entry.verdict is None and entry in free:
+                send([entry], wait=True)
+        elif excess > 0 and entry.in_gradients and entry.verdict is not None:
+            fired = (r.program.probes[i].role for r in entry.records for i in r.fired())
+            may_be_bad = Role.GRADIENT in fired or entry.first_sink() is not None
+            if may_be_bad and (entry.owners, entry.backward) not in kept_for:
+                kept_for.append((entry.owners, entry.backward))
+            else:
+                del queue[entry]
+                entry.owners, excess = [], excess - 1
+    return free, excess
 
 
 @atexit.register
 def _print_what_is_left() -> None:
-    for owner in owners():
+    for owner in live_owners():
         for fault in owner.remaining_faults():
             print(f"guarded: at exit, a fault was still pending: {fault}", file=sys.stderr)
-    while _batches:
-        if found := judge(_batches.pop(0)):
+    queue.update(dict.fromkeys(capture.replays(wait=True)))
+    for entry in list(queue):
+        entry.late = True
+        if entry.verdict is None:
+            send([entry], wait=True)
+        if entry.replay is not None:
+            capture.rewind(entry)
+        if found := judge(entry):
             fault, options = found
             if options.on_fault == "raise":
                 print(f"guarded: at exit, a fault was still pending: {fault}", file=sys.stderr)

@@ -42,8 +42,7 @@ def begin(anchor: Anchor, inputs: Sequence[Any]) -> Tensor:
     arguments = (anchor.key, tensors, integers, floats, kinds, autocast)
     if torch.compiler.is_compiling():
         return _begin(*arguments)  # type: ignore[no-any-return]
-    with recorder.given(inputs):
-        return _begin(*arguments)  # type: ignore[no-any-return]
+    return recorder.with_inputs(inputs, _begin, *arguments)
 
 
 def finish(anchor: Anchor, ticket: Tensor, verdict: Tensor, results: Sequence[Any]) -> list[Any]:
@@ -103,8 +102,7 @@ class _EagerTap(_Tap):
 
 
 def _begin_batched(info: Any, dims: Any, key: str, tensors: list[Tensor], *rest: Any) -> Any:
-    with recorder.given(None, batched=True):
-        return _begin(key, tensors, *rest), None
+    return recorder.with_inputs(None, _begin, key, tensors, *rest), None
 
 
 def _finish_batched(info: Any, dims: Any, ticket: Tensor, verdict: Tensor, *rest: Any) -> Any:

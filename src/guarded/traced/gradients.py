@@ -8,11 +8,11 @@ from torch import Tensor
 from guarded.anomaly.leaves import LeafHooks
 from guarded.compiler import dispatch, engine, frames
 from guarded.passes import readings
-from guarded.records.memory import Kept
-from guarded.records.record import Run
-from guarded.records.verdict import Verdict
+from guarded.records.memory import Kept, charge
+from guarded.records.record import Record
 from guarded.runtime import backward, eager
-from guarded.traced.runs import GradientRun, TracedRun
+from guarded.traced.explaining import explain_gradients
+from guarded.traced.replay import Circumstances, Passage
 
 
 class _Backward:
@@ -21,7 +21,7 @@ class _Backward:
     def __init__(self) -> None:
         self.number = engine.backward_id()
         self.hooks = LeafHooks(self.read)
-        self.passed: list[Run] = []  # one for each forward that it went through, in its order
+        self.passed: list[Passage] = []  # one for each forward that it went through, in its order
         self.leaves: list[Tensor] = []
         self.readings: list[Tensor | None] = []
         self.accumulates = False
@@ -61,17 +61,16 @@ def close_abandoned(thread: int) -> None:
         abandoned.hooks.remove()
 
 
-def enter(forward: TracedRun, tangents: Sequence[Tensor | None]) -> None:
-    forward.had_backward = forward.step.finished = True
-    forward.retained = engine.retains_graph()
-    run = Run(eager.gradient_programs(forward.program, 0)[1], forward.step, None, forward)
-    if forward.kept is not None:
-        run.kept = Kept(list(tangents), range(len(tangents)))
-        if forward.program.options.replay_bytes is not None:
-            run.await_verdict(forward.step.bytes)
-    if run.kept is not None:  # copies, since autograd and compilers use this memory again
-        run.kept.copy(range(len(tangents)))
-    join(forward.step.thread).passed.append(run)
+def enter(run: Record, how: Circumstances, tangents: Sequence[Tensor | None]) -> None:
+    run.call.went_back += (run.number,)
+    run.step.finished = True
+    size = sum(value.numel() * value.element_size() for value in tangents if value is not None)
+    memory = [Kept(list(tangents), size)] if run.memory else []
+    if (limit := run.program.options.replay_bytes) is not None:
+        charge(limit, run.step.bytes, memory)
+    for kept in memory:  # copies, since autograd and compilers use this memory again
+        kept.copy(range(len(tangents)))
+    join(run.step.thread).passed.append((run, how, memory))
 
 
 @frames.never_traced
@@ -80,16 +79,16 @@ def _end(thread: int, current: _Backward) -> None:
     current.hooks.remove()
     if not current.passed:
         return
-    first = current.passed[0].forward
-    assert isinstance(first, TracedRun)
-    program, holder = eager.stand_in_for_backward(first, current.leaves)
-    run = GradientRun(program, first.step, None, holder, passed=current.passed)
-    run.accumulates = current.accumulates
-    if current.leaves:
-        with dispatch.unobserved():
-            run.verdict = Verdict(readings.pack(current.readings))
-    for half in current.passed if not run.arrived() else ():
-        assert half.forward is not None
-        half.await_verdict(first.step.bytes)
-        half.forward.await_verdict(first.step.bytes)
-    backward.join().extend([*current.passed, run])
+    forwards = [run for run, _, _ in reversed(current.passed)]
+    explain = functools.partial(explain_gradients, current.passed)
+    with dispatch.unobserved():
+        vector = readings.pack(current.readings)
+        record = eager.probe_gradients(
+            current.leaves, forwards[-1], vector, companions=forwards, explain=explain
+        )
+    if record.readings.values is None:  # type: ignore[union-attr]
+        for run, _, tangents in current.passed:
+            charge(run.program.options.replay_bytes, run.step.bytes, tangents, run.memory)
+    whole = backward.join()
+    whole.records.append(record)
+    whole.accumulates |= current.accumulates

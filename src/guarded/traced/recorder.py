@@ -1,23 +1,24 @@
 """Record the runs of instrumented graphs, and hand them to the safe points."""
 
-import contextlib
 import functools
-import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from guarded.compiler import engine, frames
-from guarded.records.memory import keep
-from guarded.records.record import RECORD, Batch
-from guarded.records.verdict import Verdict
+from guarded.records.entry import Entry
+from guarded.records.memory import Memory, charge, keep
+from guarded.records.program import Program
+from guarded.records.record import RECORD, Call, Record
+from guarded.records.verdict import Readings
 from guarded.runtime import calls, pending
 from guarded.traced import gradients
-from guarded.traced.runs import TracedRun
+from guarded.traced.explaining import explain_forward
+from guarded.traced.replay import Circumstances
 from guarded.traced.source import source_of
 
 _CONSTANTS = {"0": False, "1": True, "n": None, "?": None}
@@ -31,13 +32,12 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def given(inputs: Sequence[Any] | None, batched: bool = False) -> Iterator[None]:
-    """In eager code, the way in for what an operator cannot take."""
+def with_inputs(inputs: Sequence[Any] | None, op: Callable[..., Tensor], *args: Any) -> Tensor:
+    """In eager code, the way in for what an operator cannot take. None stands for vmap."""
     before = _thread.inputs, _thread.batched
-    _thread.inputs, _thread.batched = inputs, batched
+    _thread.inputs, _thread.batched = inputs, inputs is None
     try:
-        yield
+        return op(*args)
     finally:
         _thread.inputs, _thread.batched = before
 
@@ -54,63 +54,66 @@ def begin(
     kinds: str,
     autocast: torch.dtype | None,
 ) -> Tensor:
-    source, (step, root, _) = source_of(key), calls.join_step()
+    source, call = source_of(key), calls.join_eagerly()[0]
     streams: dict[str, Iterator[Any]] = {"i": iter(integers), "f": iter(floats)}
     streams["t"] = streams["g"] = iter(tensors)
     values = [next(streams[kind]) if kind in streams else _CONSTANTS[kind] for kind in kinds]
-    run = TracedRun(source.programs[False], step, None, source=source, autocast=autocast)
-    if not engine.in_backward():  # a recomputation runs outside the call of the whole model
-        source.root = None if root is None else weakref.ref(root)
-    run.root = source.root
-    run.trained = [index for index, kind in enumerate(kinds) if kind == "g"]
-    run.computed = [i for i, v in enumerate(values) if isinstance(v, Tensor) and v.grad_fn]
-    if engine.in_backward():  # the inputs of a recomputation only look like leaves
-        run.computed = [i for i in run.trained if not isinstance(values[i], torch.nn.Parameter)]
+    trained = [index for index, kind in enumerate(kinds) if kind == "g"]
+    if engine.in_backward():
+        # A recomputation runs outside the model's call, on inputs that only look like leaves.
+        call.root = source.root
+        computed = [i for i in trained if not isinstance(values[i], torch.nn.Parameter)]
     else:
-        gradients.close_abandoned(step.thread)
-    run.state = [
-        value if node.op == "get_attr" or (i in run.trained and i not in run.computed) else None
+        source.root = call.root
+        computed = [i for i, v in enumerate(values) if isinstance(v, Tensor) and v.grad_fn]
+        gradients.close_abandoned(call.step.thread)
+    state = [
+        value if node.op == "get_attr" or (i in trained and i not in computed) else None
         for i, (node, value) in enumerate(zip(source.inputs, values, strict=True))
     ]
-    run.uses_float16 = torch.float16 in (autocast, *(tensor.dtype for tensor in tensors))
+    program, caveat = source.programs[False, False], None
+    memory: Memory = []
     if _thread.batched:
-        run.caveat = "the graph ran under vmap"
+        caveat = "the graph ran under vmap"
     elif _thread.inputs is not None:
         others = zip(kinds, _thread.inputs, values, strict=True)
-        _keep(run, [raw if kind == "?" else value for kind, raw, value in others], source.changed)
+        values = [raw if kind == "?" else value for kind, raw, value in others]
+        memory = _keep(program, call, values, source.changed)
     elif any(k == "?" and n.op == "placeholder" for k, n in zip(kinds, source.inputs, strict=True)):
-        run.caveat = "a compiled graph cannot keep an input that is neither a tensor nor a number"
+        caveat = "a compiled graph cannot keep an input that is neither a tensor nor a number"
     else:  # compiled code may use the memory of its activations again
-        _keep(run, values, [*source.changed, *range(len(run.program.inputs))])
+        memory = _keep(program, call, values, [*source.changed, *range(len(program.inputs))])
+    float16 = torch.float16 in (autocast, *(tensor.dtype for tensor in tensors))
+    how = Circumstances(source, autocast, trained, computed, caveat)
     ticket = new_ticket()
-    setattr(ticket.untyped_storage(), RECORD, run)
-    run.context = weakref.ref(ticket.untyped_storage())
+    setattr(ticket.untyped_storage(), RECORD, (call, how, memory, state, float16))
     return ticket
 
 
 def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> None:
-    run: TracedRun = getattr(ticket.untyped_storage(), RECORD)
-    source, step = run.source, run.step
-    program = run.program = source.programs[trains]
-    program.uses_float16 |= run.uses_float16
-    run.verdict = Verdict(verdict.clone())
-    step.runs.append(weakref.ref(run))
+    storage = ticket.untyped_storage()
+    call, how, memory, state, float16 = getattr(storage, RECORD)
+    source, step = how.source, call.step
+    program, readings = source.programs[trains, float16], Readings(verdict.clone())
+    explain, context = functools.partial(explain_forward, how), weakref.ref(storage)
+    record = Record(program, call, readings, memory, state=state, context=context, explain=explain)
+    setattr(storage, RECORD, (record, how))
+    step.add(record)
     if engine.in_backward():  # a recomputation, judged the first time
         gradients.join(step.thread)
         return
     ends_step = source.has_gradients or not (trains or engine.in_function_forward())
-    run.losses = source.losses if source.has_gradients else losses
+    call.losses = {0: source.losses if source.has_gradients else losses}
     if ends_step and not source.has_gradients:
-        run.finals = sorted(program.probed_results)
+        call.finals = {0: sorted(program.probed_results)}
     step.finished |= ends_step or bool(losses)
-    if not trains and not run.arrived():
-        run.await_verdict(step.bytes)
-    if run.losses or run.finals or program.updates_state or source.has_gradients:
-        pending.submit(Batch([run], backward=source.has_gradients, trains=not ends_step))
+    if not trains and readings.values is None:
+        charge(program.options.replay_bytes, step.bytes, memory)
+    if record.losses or record.finals or program.updates_state or source.has_gradients:
+        pending.submit(Entry([record], backward=source.has_gradients, trains=not ends_step))
     if ends_step:
-        safe_point = functools.partial(pending.safe_point, step.thread)
-        compiled_call = frames.read_stack(sys._getframe())[0]
-        if compiled_call is None:
+        safe_point = functools.partial(pending.safe_point, step.thread, just_ended=[step])
+        if (compiled_call := frames.outermost_compiled_call()) is None:
             safe_point()
         else:
             frames.on_return(compiled_call, safe_point)
@@ -118,19 +121,20 @@ def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> 
 
 def enter_backward(key: str, ticket: Tensor, tangents: list[Tensor | None]) -> None:
     source = source_of(key)
-    run = getattr(ticket.untyped_storage(), RECORD, None)
-    if run is None:
-        run = TracedRun(source.programs[True], calls.current_step(), None, source=source)
-        run.caveat = "a hook on saved tensors has dropped the record of the forward"
-    gradients.enter(run, tangents)
+    record, how = getattr(ticket.untyped_storage(), RECORD, (None, None))
+    if record is None or how is None:
+        record = Record(source.programs[True, False], Call(calls.current_step()), None, [])
+        caveat = "a hook on saved tensors has dropped the record of the forward"
+        how = Circumstances(source, caveat=caveat)
+    gradients.enter(record, how, tangents)
 
 
-def _keep(run: TracedRun, values: list[Any], fleeting: Sequence[int]) -> None:
-    program = run.program
+def _keep(program: Program, call: Call, values: list[Any], fleeting: Sequence[int]) -> Memory:
     devices = {torch.device("cpu"), *(v.device for v in values if isinstance(v, Tensor))}
     program.random_devices = [device for device in devices if device.type in ("cpu", "cuda", "xpu")]
     given_bytes = sum(v.numel() * v.element_size() for v in values if isinstance(v, Tensor))
-    run.step.bytes += max(program.footprint, given_bytes)  # a symbolic trace has no footprint
-    run.kept = keep(program, values, run.step.bytes)
-    if run.kept is not None:
-        run.kept.copy(set(fleeting))
+    call.step.bytes += max(program.footprint, given_bytes)  # a symbolic trace has no footprint
+    memory = [] if call.captured else keep(program, values, call.step.bytes)
+    for kept in memory:
+        kept.copy(set(fleeting))
+    return memory

@@ -8,7 +8,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,24 +18,36 @@ from guarded.anomaly import report
 from guarded.anomaly.events import Event, Label, Scene
 from guarded.anomaly.tracer import Tracer
 from guarded.blame import advice, draws, marks, names, places
+from guarded.blame.finding import Finding
 from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable, require_kept
 from guarded.compiler import dispatch, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.compiler.private import pytree
-from guarded.fault import Fault
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import FILLINGS
 from guarded.passes.values import can_be_non_finite
-from guarded.records.record import Run
+from guarded.records.memory import Memory
+from guarded.records.record import Record
 from guarded.traced.derivatives import differentiated_by
-
-if TYPE_CHECKING:
-    from guarded.traced.runs import TracedRun
+from guarded.traced.source import Source
 
 
-def apart(find: Callable[[], Fault]) -> Fault:
+class Circumstances(NamedTuple):
+    """What a replay needs to know of a run beside its record."""
+
+    source: Source
+    autocast: torch.dtype | None = None
+    trained: Sequence[int] = ()  # the inputs that require grad
+    computed: Sequence[int] = ()  # those with an autograd history
+    caveat: str | None = None  # why nothing was kept
+
+
+Passage = tuple[Record, Circumstances, Memory]  # a run, and the gradients that came back to it
+
+
+def apart(find: Callable[[], Finding]) -> Finding:
     """Run on a new thread, which is inside no backward, mode, autocast or transform."""
     outcome: list[Any] = []
 
@@ -55,59 +67,57 @@ def apart(find: Callable[[], Fault]) -> Fault:
     return outcome[0]  # type: ignore[no-any-return]
 
 
-def of(run: "TracedRun") -> "Replay":
+def of(run: Record, how: Circumstances) -> "Replay":
     """A replay that fires the same probes as the run did."""
-    if run.caveat is not None:
-        raise NotReplayable(run.caveat)
+    if how.caveat is not None:
+        raise NotReplayable(how.caveat)
     require_kept(run)
-    forms = {rule_of(node).form for node in run.source.gm.graph.nodes}
+    forms = {rule_of(node).form for node in how.source.gm.graph.nodes}
     if Form.COLLECTIVE in forms:
         raise NotReplayable("a replay would run a collective again")
     chosen = run.program.options.uninitialised
     fillings = [FILLINGS[chosen]] if chosen else [0.0, math.nan]
     for garbage in fillings if Form.UNINITIALISED in forms else fillings[:1]:
-        attempt = Replay(run, garbage)
+        attempt = Replay(run, how, garbage)
         if (differing := attempt.disagreement()) is None:
             return attempt
     raise NotReplayable(f"a replay fired other probes than the run did, first at `{differing}`")
 
 
-def backward_fault(passed: Sequence[Run], reached: str, kind: Any) -> Fault:
+def backward_fault(passed: Sequence[Passage], reached: str, kind: Any) -> Finding:
     """Search the graphs in the order of the backward, until one has given birth to the value."""
     entered = None
-    for run in passed:
-        forward: Any = run.forward
-        replay = of(forward)
-        if run.kept is None:
+    for run, how, tangents in passed:
+        replay = of(run, how)
+        if not tangents:
             raise NotReplayable("the gradients were not kept: raise replay_bytes")
-        fault = replay.fault_in_backward(run.kept.inputs, reached)
+        fault = replay.fault_in_backward(tangents[0].inputs, reached)
         if fault is not None and fault.exact:
             return fault
         entered = fault if fault is not None and (entered is None or fault.tensor) else entered
     why = f"eager code around the graph made it; {advice.LOOK_INSIDE}"
-    rows = (("reached", reached), ("why", why))
     if entered is not None and entered.tensor is not None:
         return entered
-    return Fault(phase="outside", kind=entered.kind if entered else kind, details=rows)
+    return Finding("outside", entered.kind if entered else kind, reached=reached, why=why)
 
 
 class Replay(Interpreter):
-    def __init__(self, run: "TracedRun", garbage: float) -> None:
-        super().__init__(run.source.gm, garbage_collect_values=True)
+    def __init__(self, run: Record, how: Circumstances, garbage: float) -> None:
+        super().__init__(how.source.gm, garbage_collect_values=True)
         assert run.kept is not None
         self.extra_traceback = False
-        self.record, self.source = run, run.source
+        self.record, self.how, self.source = run, how, how.source
         self.node: Node | None = None
         self.tracer = _GraphTracer(self)
         self.tracer.garbage = garbage
         self.marks: dict[str, list[Mark]] = {}
         self.results: list[Any] = []
-        self.prefix = _name_of_module(run)
+        self.prefix = _name_of_module(run, how)
         self.inputs = dict(zip(self.source.inputs, self._copies(run.kept.inputs), strict=True))
         self._evidence = {p.node for p in self.source.probes if p.role is Role.EVIDENCE}
         self._at_end = {p.node for p in self.source.probes if p.role is not Role.EVIDENCE}
         self._ends: dict[str, Any] = {}
-        with _as_it_was(run, self.inputs), self.tracer:
+        with _as_it_was(run, how, self.inputs), self.tracer:
             self.run(enable_io_processing=False)
         self.marks.update({name: self._read(value) for name, value in self._ends.items()})
 
@@ -135,20 +145,20 @@ class Replay(Interpreter):
 
     def disagreement(self) -> str | None:
         """The first probe that fired in only one of the real run and this one."""
-        for probe, reading in self.record.readings() if self.record.verdict else ():
+        for probe, reading in self.record.probed() if self.record.readings else ():
             if bool(self.marks[probe.node]) == math.isfinite(reading):
                 return probe.node
         return None
 
-    def fault_at(self, probe: Probe, reached: str) -> Fault:
+    def fault_at(self, probe: Probe, reached: str) -> Finding:
         return self._fault(max(self.marks[probe.node], key=lambda m: int(m.codes.max())), reached)
 
-    def fault_in_backward(self, tangents: Sequence[Tensor | None], reached: str) -> Fault | None:
+    def fault_in_backward(self, tangents: Sequence[Tensor | None], reached: str) -> Finding | None:
         leaves = pytree.tree_leaves(self.results)
         results = [value for value in leaves if isinstance(value, Tensor) and value.requires_grad]
         pairs = [(r, t) for r, t in zip(results, tangents, strict=True) if t is not None]
         values = list(self.inputs.values())
-        trained = [values[index] for index in self.record.trained]
+        trained = [values[index] for index in self.how.trained]
         if not pairs or not trained:
             return None
         with self.tracer:
@@ -168,13 +178,12 @@ class Replay(Interpreter):
     def full_name(self, name: str) -> str:
         return ".".join(filter(None, [self.prefix, names.plain(name)]))
 
-    def _fault(self, mark: Mark, reached: str) -> Fault:
+    def _fault(self, mark: Mark, reached: str) -> Finding:
         fault = report.fault_behind(mark, reached, epoch=0)
-        computed = [self.source.name(index) for index in self.record.computed]
+        computed = [self.source.name(index) for index in self.how.computed]
         if fault.phase == "input" and fault.tensor in computed:
             why = f"eager code made it; {advice.LOOK_INSIDE}"
-            rows = tuple((label, why if label == "why" else text) for label, text in fault.details)
-            return dataclasses.replace(fault, phase="outside", exact=False, details=rows)
+            return dataclasses.replace(fault, phase="outside", exact=False, why=why)
         return fault
 
     def _read(self, value: Any) -> list[Mark]:
@@ -200,7 +209,7 @@ class Replay(Interpreter):
         def copy(path: Any, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            trained = index in self.record.trained or leaf.requires_grad
+            trained = index in self.how.trained or leaf.requires_grad
             leaf = leaf.detach()
             leaf = (leaf.clone() if leaf.is_inference() else leaf).requires_grad_(trained)
             if not learned or index in self.source.changed:
@@ -262,23 +271,23 @@ class _GraphTracer(Tracer):
         return Scene(place, self.replay.full_name(names.relative_name(path)), kind, node.name)
 
 
-def _name_of_module(run: "TracedRun") -> str:
+def _name_of_module(run: Record, how: Circumstances) -> str:
     """The name of the instrumented module in a larger model."""
     for root in names.roots(run):
         for name, module in root.named_modules():
-            if getattr(module, "source", None) is run.source:
+            if getattr(module, "source", None) is how.source:
                 return names.plain(name.rpartition(".")[0])
     return ""
 
 
 @contextlib.contextmanager
-def _as_it_was(run: "TracedRun", inputs: dict[Node, Any]) -> Iterator[None]:
+def _as_it_was(run: Record, how: Circumstances, inputs: dict[Node, Any]) -> Iterator[None]:
     """With the run's random numbers, gradient mode and autocast. Leaves no trace."""
     assert run.kept is not None
     with contextlib.ExitStack() as stack:
-        stack.enter_context(draws.rewound(run.kept.random_states))
+        stack.enter_context(draws.rewound(run.kept.random_states or {}))
         stack.enter_context(torch.set_grad_enabled(run.program.trains))
         devices = {value.device.type for value in inputs.values() if isinstance(value, Tensor)}
-        if run.autocast is not None:
-            stack.enter_context(torch.autocast(max(devices, key="cpu".__ne__), run.autocast))
+        if how.autocast is not None:
+            stack.enter_context(torch.autocast(max(devices, key="cpu".__ne__), how.autocast))
         yield

@@ -57,8 +57,16 @@ class Source:
             for index, node in enumerate(self.inputs)
         ]
         self.programs = {
-            trains: Program(gm, signature, self.probes, options, trains=trains, arguments=arguments)
-            for trains in (False, True)
+            (trains, float16): Program(
+                gm,
+                signature,
+                self.probes,
+                options,
+                trains=trains,
+                arguments=arguments,
+                uses_float16=float16,
+            )
+            for trains, float16 in itertools.product((False, True), repeat=2)
         }
         self.root: weakref.ref[torch.nn.Module] | None = None  # the model that called it last
         # Compile caches hold the key. With the code in it, it cannot come to mean another graph.

@@ -1,5 +1,6 @@
 """The hooks on a watched module, and what they record."""
 
+import collections
 import dataclasses
 import functools
 import inspect
@@ -20,15 +21,18 @@ from guarded.blame import places
 from guarded.compiler import engine, frames, private
 from guarded.options import Options
 from guarded.passes.plan import Role
+from guarded.records.entry import Entry
 from guarded.records.program import Place, Program
-from guarded.records.record import Batch, Step
-from guarded.records.verdict import Verdict
-from guarded.runtime import backward, calls, pending
+from guarded.records.record import Call, Record
+from guarded.records.verdict import Readings
+from guarded.runtime import backward, calls, eager, pending
 from guarded.watching import features, sharding
 from guarded.watching.features import Layout
 from guarded.watching.gate import Gate
-from guarded.watching.records import EnteringRun, ForwardRun, ParameterRun, readings_program
+from guarded.watching.senders import sender
 from guarded.watching.witness import Witness
+
+_MOST_WITNESSES = 4096
 
 _watched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -38,8 +42,7 @@ class _Call:
     """What must be noted when the module returns, though its result may come later."""
 
     module: nn.Module
-    step: Step
-    root: nn.Module | None
+    call: Call
     place: Place | None
     inputs: list[tuple[Tensor, Layout]]
     is_final: bool  # no gradient will tell whether a NaN in the result matters
@@ -48,7 +51,7 @@ class _Call:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def before_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
     """The safe point comes before the module starts any collective."""
-    calls.join_step()
+    calls.join_eagerly()
 
 
 class Watch:
@@ -58,11 +61,11 @@ class Watch:
         self.configure(options, stop, process_group)
         _follow_sharding()
         self._hooked = WeakIdKeyDictionary()
-        self._in_backward: tuple[int, weakref.ref[ForwardRun]] | None = None
+        self._in_backward: tuple[int, weakref.ref[Record], Witness] | None = None
 
     def configure(self, options: Options, stop: bool, process_group: Any) -> None:
         self.options, self.stop, self.process_group = options, stop, process_group
-        self._programs: dict[tuple[int, Role, bool], Program] = {}
+        self._programs: dict[tuple[Any, ...], Program] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watch, (self.options, self.stop, self.process_group)
@@ -76,12 +79,12 @@ class Watch:
     ) -> Any:
         if any(isinstance(value, torch.fx.Proxy) for value in (result, *args, *kwargs.values())):
             return result  # it is being traced, as TorchRec's pipelines do
-        step, root, in_compiled_call = calls.join_step()
-        is_last = root is module or not torch.is_grad_enabled()
+        joined, in_compiled_call = calls.join_eagerly()
+        is_last = _is_root(module, joined) or not torch.is_grad_enabled()
         is_final = is_last and not (
             in_compiled_call or engine.in_function_forward() or engine.in_backward()
         )
-        call = _Call(module, step, root, _caller(), _inputs(module, args, kwargs), is_final)
+        call = _Call(module, joined, _caller(), _inputs(module, args, kwargs), is_final)
         if sharding.is_awaitable(result):
             sharding.when_ready(result, functools.partial(self._probe, call))
             return result
@@ -100,53 +103,52 @@ class Watch:
             return result
         # Those with a gradient come first, so that both verdicts number them alike.
         found.sort(key=lambda piece: not piece[0].requires_grad)
-        run = self._record(call, found)
+        run, witness = self._record(call, found)
         trained = [(tensor, layout) for tensor, layout in found if tensor.requires_grad]
         if trained and torch.is_grad_enabled():
-            self._follow_parameters(run, call.module)
+            self._follow_parameters(call.module)
             group = self.process_group or sharding.process_group_of(call.module)
-            judge = functools.partial(self._judge, run, [layout for _, layout in found], group)
+            judge = functools.partial(
+                self._judge, run, witness, [layout for _, layout in found], group
+            )
             tensors = [tensor for tensor, _ in trained]
             gated = iter(Gate.apply(run, judge, *tensors))
             return features.rebuild(result, lambda t, _: next(gated) if t.requires_grad else t)
         if call.is_final:
-            run.finals = range(len(run.witness.outputs))
-            pending.submit(Batch([run], trains=False))
-            call.step.finished = True
-            if call.root is call.module:
-                pending.safe_point(call.step.thread)
+            run.call.finals = {0: range(len(witness.outputs))}
+            pending.submit(Entry([run], trains=False))
+            run.step.finished = True
+            if _is_root(call.module, run.call):
+                pending.safe_point(run.step.thread)
         return result
 
-    def _record(self, call: _Call, found: list[tuple[Tensor, Layout]]) -> ForwardRun:
+    def _record(self, call: _Call, found: list[tuple[Tensor, Layout]]) -> tuple[Record, Witness]:
         outputs, inputs = _names(found), _names(call.inputs)
         float16 = any(tensor.dtype is torch.float16 for tensor, _ in found)
-        program = self._program(len(outputs) + len(inputs), Role.RESULT, float16)
-        verdict = Verdict(features.read([*found, *call.inputs], found[0][0].device))
+        program = self._program((Role.RESULT,) * (len(outputs) + len(inputs)), float16)
+        readings = Readings(features.read([*found, *call.inputs], found[0][0].device))
         witness = Witness(
             module=weakref.ref(call.module),
-            root=None if call.root is None else weakref.ref(call.root),
+            root=call.call.root,
             place=call.place,
             program=program,
             outputs=outputs,
             inputs=inputs,
             computed=frozenset(_names([p for p in call.inputs if p[0].grad_fn is not None])),
-            forward=verdict,
+            forward=readings,
             stops=self.stop,
         )
-        call.step.witnesses.append(witness.amend)
-        return ForwardRun(
-            program,
-            call.step,
-            None,
-            verdict=verdict,
-            module=witness.module,
-            root=witness.root,
-            witness=witness,
-        )
+        step = call.call.step
+        step.witnesses = step.witnesses or collections.deque(maxlen=_MOST_WITNESSES)
+        step.witnesses.append(witness.amend)  # type: ignore[attr-defined]
+        return Record(
+            program, call.call, readings, [], module=witness.module, explain=witness.explain
+        ), witness
 
     def _judge(
         self,
-        run: ForwardRun,
+        run: Record,
+        witness: Witness,
         layouts: Sequence[Layout],
         group: Any,
         gradients: Sequence[Tensor | None],
@@ -156,8 +158,7 @@ class Watch:
         peaks = features.read(list(zip(padded, layouts, strict=True)), used.device)
         zero = peaks.new_zeros(1)
         here = torch.cat([peaks, zero.masked_fill(used, math.nan)])
-        alarm = here.amax()
-        stop = ~alarm.isfinite()
+        stop = ~here.amax().isfinite()
         others = [zero, zero]
         if group is not None:
             # A shard takes gradients from every rank, so all must stop theirs. Integers, since a
@@ -167,50 +168,44 @@ class Watch:
             dist.all_reduce(shared, dist.ReduceOp.MAX, group=group)
             others = [zero.masked_fill((shared > 0) & ~stop, math.inf), zero + (world - shared)]
             stop = shared[0] > 0
-        verdict = run.witness.backward = Verdict(torch.cat([here, *others]))
-        program = self._program(len(here) + 2, Role.GRADIENT, run.program.uses_float16)
-        backward.join().append(
-            EnteringRun(
-                program,
-                run.step,
-                None,
-                run,
-                verdict,
-                alarm=alarm,
-                witness=run.witness,
-                speaks_for_others=not pending.owners(),
-            )
-        )
-        run.had_backward = run.step.finished = True
-        self._in_backward = engine.backward_id(), weakref.ref(run)
+        readings = witness.backward = Readings(torch.cat([here, *others]))
+        # A protected optimizer passes on the fault of another rank itself.
+        elsewhere = Role.EVIDENCE if pending.owners else Role.GRADIENT
+        roles = (*[Role.GRADIENT] * len(here), elsewhere, Role.EVIDENCE)
+        program = self._program(roles, run.program.uses_float16, alarms=True)
+        cause = functools.partial(sender, len(witness.outputs))
+        record = Record(program, run.call, readings, [], run, cause=cause, explain=witness.explain)
+        backward.join().records.append(record)
+        run.step.finished = True
+        self._in_backward = engine.backward_id(), weakref.ref(run), witness
         return stop if self.stop else None
 
-    def _follow_parameters(self, run: ForwardRun, module: nn.Module) -> None:
-        run.state = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        for parameter in run.state:
-            if parameter not in self._hooked:
+    def _follow_parameters(self, module: nn.Module) -> None:
+        for parameter in module.parameters():
+            if parameter.requires_grad and parameter not in self._hooked:
                 self._hooked[parameter] = True
                 hook = functools.partial(self._probe_parameter, weakref.ref(parameter))
                 hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
                 parameter.register_hook(hook)
 
     def _probe_parameter(self, parameter: "weakref.ref[Tensor]", gradient: Tensor | None) -> None:
-        number, reference = self._in_backward or (None, None)
+        number, reference, witness = self._in_backward or (None, None, None)
         run = reference() if reference and number == engine.backward_id() else None
         leaf = parameter()
-        if run is None or leaf is None or gradient is None:
-            return
-        verdict = Verdict(features.read([(gradient, Layout(["gradient"]))], gradient.device))
-        program = self._program(1, Role.GRADIENT, run.program.uses_float16)
-        backward.join().append(
-            ParameterRun(program, run.step, None, run, verdict, witness=run.witness, parameter=leaf)
-        )
+        if run is not None and witness is not None and leaf is not None and gradient is not None:
+            vector = features.read([(gradient, Layout(["gradient"]))], gradient.device)
+            explain = witness.explain_parameter
+            backward.join().records.append(
+                eager.probe_gradients([leaf], run, vector, explain=explain)
+            )
 
-    def _program(self, count: int, role: Role, float16: bool) -> Program:
-        key = count, role, float16
-        if key not in self._programs:
-            self._programs[key] = readings_program(count, role, self.options, float16)
-        return self._programs[key]
+    def _program(self, roles: tuple[Role, ...], float16: bool, alarms: bool = False) -> Program:
+        """Each watched module has its own, so they also stand for its history."""
+        if (roles, float16) not in self._programs:
+            self._programs[roles, float16] = Program.of_readings(
+                roles, self.options, uses_float16=float16, backward=alarms, alarms=alarms
+            )
+        return self._programs[roles, float16]
 
 
 def attach(module: nn.Module, options: Options, stop: bool, process_group: Any) -> None:
@@ -222,6 +217,10 @@ def attach(module: nn.Module, options: Options, stop: bool, process_group: Any) 
     module.register_forward_pre_hook(before_forward)
     module.register_forward_hook(hook, with_kwargs=True)
     _watched.add(module)
+
+
+def _is_root(module: nn.Module, call: Call) -> bool:
+    return call.root is not None and call.root() is module
 
 
 def _hook_of(module: nn.Module) -> Watch | None:

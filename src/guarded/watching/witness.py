@@ -1,6 +1,7 @@
 """What the probes around one call of a watched module say about a fault."""
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Sequence
@@ -9,11 +10,15 @@ from typing import Any
 from torch import nn
 
 from guarded.blame import names
-from guarded.blame.advice import LOOK_INSIDE
-from guarded.fault import Fault, Kind, kind_of
+from guarded.blame.advice import LOOK_INSIDE, SOME_GRADIENT
+from guarded.blame.finding import Finding
+from guarded.fault import Kind, kind_of
 from guarded.passes import readings
+from guarded.records import history
+from guarded.records.entry import Entry
 from guarded.records.program import Place, Program
-from guarded.records.verdict import Verdict
+from guarded.records.record import Sink
+from guarded.records.verdict import Readings
 
 _MOST_FEATURES_SHOWN = 8
 
@@ -22,7 +27,7 @@ Found = dict[str, Kind]
 
 @dataclasses.dataclass(eq=False)
 class Witness:
-    """It holds no tensor but its verdicts, so its step may keep it."""
+    """It holds no tensor but its readings, so its step may keep it."""
 
     module: "weakref.ref[nn.Module]"
     root: "weakref.ref[nn.Module] | None"
@@ -31,9 +36,9 @@ class Witness:
     outputs: Sequence[str]
     inputs: Sequence[str]
     computed: frozenset[str]  # the inputs that are not data
-    forward: Verdict  # the outputs, then the inputs
+    forward: Readings  # the outputs, then the inputs
     stops: bool
-    backward: Verdict | None = None  # the gradients of the outputs, then the three below
+    backward: Readings | None = None  # the gradients of the outputs, then the three below
 
     @property
     def used(self) -> int:
@@ -45,87 +50,66 @@ class Witness:
         """The reading that is Inf if only other ranks saw a fault. The next is the first one."""
         return len(self.outputs) + 1
 
-    def fault(self) -> Fault:
+    def explain(self, entry: Entry, sink: Sink) -> Finding:
         """The fault, where no graph can say more."""
-        assert self.backward is not None or self._bad_outputs()
         if self.backward is None:
-            return self._born_here([("reached", "the result")], 0, 0)
+            return self._born_here("the result")
         gradients = self._bad_gradients()
         if not gradients and not self._outputs_mattered("nan"):
-            why = "the report of that rank has the blame"
-            return self._fault("outside", "nan", details=(("why", why),))
+            return self._here("outside", "nan", why="the report of that rank has the blame")
         why = f"the gradient was born in eager code after this module; {LOOK_INSIDE}"
-        return self._fault(
-            "outside",
-            _worst(gradients),
-            tensor=next(iter(gradients), None),
-            details=(("why", why),),
-        )
+        return self._here("outside", _worst(gradients), tensor=next(iter(gradients), None), why=why)
 
-    def fault_in_parameter(self, parameter: object, reading: float) -> Fault:
-        name = self._parameter_name(parameter)
+    def explain_parameter(self, entry: Entry, sink: Sink) -> Finding:
+        name = self._parameter_name(sink[0].state[0])
         why = f"the gradients that entered this module were finite; {LOOK_INSIDE}"
-        rows = (("reached", f"the gradient of {name}"), ("why", why))
-        return self._fault("backward", kind_of(reading), tensor=name, details=rows)
+        reached = f"the gradient of {name}"
+        return self._here("backward", kind_of(sink[2]), tensor=name, reached=reached, why=why)
 
-    def amend(self, fault: Fault) -> Fault:
+    def amend(self, found: Finding) -> Finding:
         """Add what was seen here to a fault of the same step."""
-        claimed = any(label == "outputs" for label, _ in fault.details)
-        if not claimed and self._outputs_mattered(fault.kind):
-            if fault.phase in ("input", "outside") or fault.module == self._name():
-                reached = [row for row in fault.details if row[0] in ("reached", "stopped")]
-                found = self._born_here(reached, fault.step, fault.rank)
-                if fault.op is None or fault.phase == "outside":
-                    fault = dataclasses.replace(found, microbatch=fault.microbatch)
-            else:
-                fault = _with_row(fault, "outputs", self._listed(self._bad_outputs()))
+        if found.outputs is None and self._outputs_mattered(found.kind):
+            if found.phase not in ("input", "outside") and found.module != self._name():
+                found = dataclasses.replace(found, outputs=self._listed(self._bad_outputs()))
+            elif found.op is None or found.phase == "outside":
+                here = self._born_here(found.reached)
+                found = dataclasses.replace(here, rank=found.rank, gradients=found.gradients)
         if gradients := self._bad_gradients():
-            rows = tuple(row for row in fault.details if row != ("reached", "a gradient"))
-            label = "stopped" if self.stops else "reached"
-            text = f"the gradient of {self._listed(gradients)}"
-            fault = _with_row(dataclasses.replace(fault, details=rows), label, text)
-        elif self.backward is not None and fault.module == self._name():
-            alarm, rank = self.backward.values()[self.elsewhere :]
-            if math.isinf(alarm) and fault.phase == "outside":
-                fault = dataclasses.replace(fault, rank=int(rank))
-        return fault
+            row = (
+                "stopped" if self.stops else "reached",
+                f"the gradient of {self._listed(gradients)}",
+            )
+            reached = None if found.reached == SOME_GRADIENT else found.reached
+            found = dataclasses.replace(found, reached=reached, gradients=(*found.gradients, row))
+        elif self.backward is not None and found.module == self._name():
+            alarm, rank = self.backward.read()[self.elsewhere :]
+            if math.isinf(alarm) and found.phase == "outside":
+                found = dataclasses.replace(found, rank=int(rank))
+        return found
 
-    def _born_here(self, rows: list[tuple[str, str]], step: int, rank: int) -> Fault:
+    def _born_here(self, reached: str | None) -> Finding:
         outputs, inputs = self._bad_outputs(), self._bad_inputs()
-        fields: dict[str, Any] = {"step": step, "rank": rank}
-        rows = [("outputs", self._listed(outputs)), *rows]
+        here = functools.partial(self._here, outputs=self._listed(outputs), reached=reached)
         if inputs:
             first = next(iter(inputs))
             if first not in self.computed:
-                return self._fault("input", inputs[first], tensor=first, details=rows, **fields)
-            rows.append(("why", f"it was in `{first}` before this module ran; {LOOK_INSIDE}"))
-            return self._fault("outside", inputs[first], tensor=first, details=rows, **fields)
+                return here("input", inputs[first], tensor=first)
+            why = f"it was in `{first}` before this module ran; {LOOK_INSIDE}"
+            return here("outside", inputs[first], tensor=first, why=why)
         if weight := self._bad_weight():
-            return self._fault("parameter", weight[1], tensor=weight[0], details=rows, **fields)
+            return here("parameter", weight[1], tensor=weight[0])
         why = "the inputs were finite, so a row of a table holds it or this module computed it"
-        rows.append(("why", why))
-        first = next(iter(outputs))
-        return self._fault("forward", _worst(outputs), tensor=first, details=rows, **fields)
+        return here("forward", _worst(outputs), tensor=next(iter(outputs)), why=why)
 
-    def _fault(self, phase: Any, kind: Kind, details: Any, **fields: Any) -> Fault:
-        file, line = self.place or (None, None)
-        return Fault(
-            phase,
-            kind,
-            module=self._name(),
-            module_type=type(self.module()).__name__ if self.module() is not None else None,
-            file=file,
-            line=line,
-            suspects=(self.place,) if self.place else (),
-            details=tuple(details),
-            **fields,
-        )
+    def _here(self, phase: Any, kind: Kind, **fields: Any) -> Finding:
+        module_type = type(self.module()).__name__ if self.module() is not None else None
+        return Finding(phase, kind, None, self._name(), module_type, place=self.place, **fields)
 
     def _outputs_mattered(self, kind: Kind) -> bool:
         found = self._bad_outputs()
         if self.backward is None:
             return not {"nan", kind}.isdisjoint(found.values())
-        return bool(found) and math.isnan(self.backward.values()[self.used])
+        return bool(found) and math.isnan(self.backward.read()[self.used])
 
     def _bad_outputs(self) -> Found:
         return self._unusual(self.outputs, 0)
@@ -135,17 +119,20 @@ class Witness:
 
     def _bad_gradients(self) -> Found:
         fired = self.backward.fired() if self.backward else ()
-        values = self.backward.values() if self.backward else ()
+        values = self.backward.read() if self.backward else ()
         return {self.outputs[i]: kind_of(values[i]) for i in fired if i < len(self.outputs)}
 
     def _unusual(self, labels: Sequence[str], start: int) -> Found:
         """An Inf that healthy steps had too is a mask."""
-        values = self.forward.values()
+        values = self.forward.read()
         return {
             labels[index - start]: kind_of(values[index])
             for index in self.forward.fired()
             if 0 <= index - start < len(labels)
-            and (index not in self.program.usual or math.isnan(values[index]))
+            and (
+                index not in history.harmless(self.program, self.program)
+                or math.isnan(values[index])
+            )
         }
 
     def _bad_weight(self) -> tuple[str, Kind] | None:
@@ -173,14 +160,6 @@ class Witness:
         if len(shown) > _MOST_FEATURES_SHOWN:
             shown[_MOST_FEATURES_SHOWN:] = [f"and {len(shown) - _MOST_FEATURES_SHOWN} more"]
         return f"{', '.join(shown)} of {self._name() or type(self.module()).__name__}"
-
-
-def _with_row(fault: Fault, label: str, text: str) -> Fault:
-    """Facts go before the advice."""
-    rows = list(fault.details)
-    advice = (i for i, (other, _) in enumerate(rows) if other in ("why", "note"))
-    rows.insert(next(advice, len(rows)), (label, text))
-    return dataclasses.replace(fault, details=tuple(rows))
 
 
 def _worst(found: Found) -> Kind:

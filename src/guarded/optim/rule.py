@@ -1,0 +1,86 @@
+"""The rule of a step: from its readings to its skip and its divisor.
+
+It reads no Python state and no tensor's value, so it can be captured. On a GPU each operator is a
+launch that costs more than its arithmetic, so the common case is written with as few as possible.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from guarded.optim import sharing
+from guarded.optim.clipping import excess, is_non_finite
+from guarded.optim.evidence import COUNTED, Flag, Table
+from guarded.records.history import PATIENCE
+from guarded.records.verdict import joined
+from guarded.runtime import norms
+
+HEAD = COUNTED + 2  # a row starts with the counts, the clip's divisor and the norm
+
+
+class Scaling(NamedTuple):
+    """What is known of a loss scale in one step."""
+
+    assumed: bool = False
+    in_gradients: Tensor | None = None  # the scale, if they have not been unscaled
+    scale: Tensor | None = None
+    found_inf: Tensor | None = None  # the scaler's own finding
+
+
+class Terms(NamedTuple):
+    max_norm: float | Tensor | None
+    norm_type: float
+    narrow: bool  # no gradient is wider than float32
+    scaling: Scaling
+    faults_told: Tensor | None = None  # steps are held until the host has raised all faults
+    group: Any = None
+    copies: Sequence[int] = ()  # of each gradient in that group
+
+
+class Ruling(NamedTuple):
+    counts: Tensor
+    skip: Tensor  # exactly 0 or 1
+    divisor: Tensor | None  # for the gradients; it means nothing if the step is skipped
+    row: Tensor  # the head, the norm on this rank, the readings, each norm, the ranks' tickets
+
+
+def decide(
+    counts: Tensor, each: Tensor, readings: Sequence[Tensor], table: Table, terms: Terms
+) -> Ruling:
+    """`each` holds the norm of each gradient."""
+    total = local = norms.total_of(each, terms.norm_type, terms.narrow)
+    values = joined([local, *readings], local.device)
+    products = values * table.gains
+    shown = (products != products) * table.marks
+    flags = shown.amax(1) if local.device.type != "lazy" else shown.sum(1).clamp(max=1)
+    tickets, scaling = [], terms.scaling
+    if terms.group is not None:
+        flags, times = flags[:COUNTED], flags
+    if scaling.found_inf is not None:
+        flags = torch.maximum(flags, scaling.found_inf.clamp(max=1) * table.stop)
+    if scaling.assumed:
+        incurable = counts[Flag.IN_A_ROW] >= PATIENCE
+        if scaling.scale is not None:
+            incurable = incurable & (scaling.scale <= 1)
+        flags = torch.maximum(flags, incurable * table.certain)
+    if terms.faults_told is not None:
+        flags = torch.maximum(flags, (counts[Flag.FAULTS] > terms.faults_told) * table.hold)
+    if terms.group is not None:
+        made = times[Flag.OWN] > times[Flag.RECEIVED]
+        claims = torch.stack([is_non_finite(local[0]), made, made & (times[Flag.FORWARD] > 0)])
+        extras = torch.cat([flags, sharing.tickets(claims, terms.group)])
+        total, extras = sharing.share(each, terms.copies, terms.norm_type, terms.group, extras)
+        total, flags, tickets = total[None], extras[:COUNTED].clamp(max=1), [extras[COUNTED:]]
+    if scaling.assumed:  # a step that is not bad is not suspect either
+        flags = flags * torch.maximum(1 - table.certain, flags[Flag.IN_A_ROW])
+
+    # A total keeps its value. A run of steps keeps it only while its flag holds.
+    counts = torch.addcmul(flags, counts, torch.maximum(table.totals, flags))
+    over, divisor = table.one, scaling.in_gradients
+    if terms.max_norm is not None:
+        over = excess(total, terms.max_norm)
+        divisor = over if divisor is None else over * divisor
+    row = torch.cat([counts, over, total, values, each, *tickets])
+    return Ruling(counts, flags[Flag.SKIP], divisor, row)

@@ -1,0 +1,3 @@
+from guarded.testing import held_back
+
+__all__ = ["held_back"]
