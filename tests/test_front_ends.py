@@ -24,10 +24,10 @@ class Root(nn.Module):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.root = Root()
+        self.root, self.scale = Root(), nn.Parameter(torch.ones(3))
 
     def forward(self, x):
-        return self.root(x).sum()
+        return (self.root(x) * self.scale).sum()
 
 
 def watched(model):
@@ -62,8 +62,10 @@ def stepper(front_end):
 
     def step(x, weight=1.0):
         guarded_model.zero_grad()
-        next(guarded_model.parameters()).data.fill_(weight)
-        with guarded.detect_anomaly() if front_end == "detect_anomaly" else contextlib.nullcontext():
+        guarded_model.root.weight.data.fill_(weight)
+        with (
+            guarded.detect_anomaly() if front_end == "detect_anomaly" else contextlib.nullcontext()
+        ):
             guarded_model(torch.full((3,), x)).backward()
 
     return guarded_model, step

@@ -7,7 +7,7 @@ import math
 import os
 from typing import Any, Literal
 
-Phase = Literal["input", "parameter", "forward", "backward", "outside"]
+Phase = Literal["input", "parameter", "forward", "backward", "optimizer", "outside"]
 Kind = Literal["nan", "inf"]
 
 _MOST_SUSPECTS_SHOWN = 5
@@ -84,6 +84,7 @@ class Fault:
             "parameter": f"{likely}was stored in `{self.tensor}`",
             "forward": f"{likely}born in the forward pass{op}",
             "backward": f"{likely}born in the backward pass{op}",
+            "optimizer": f"{likely}born in the optimizer's update of `{self.tensor}`",
             "outside": "came from code that is not guarded" + (f" (`{self.op}`)" if op else ""),
         }[self.phase]
         when = f"step {self.step}"

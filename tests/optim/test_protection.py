@@ -429,7 +429,7 @@ def test_run_log_holds_losses_modules_and_faults(tmp_path, caplog):
     loss = -model(*batch(0)).item()
     train(forward, optimizer, batch(0))
     train(forward, optimizer, batch(0, 0.0))
-    optimizer._ledger._run_log.flush()
+    optimizer._stepper.ledger._run_log.flush()
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     assert next(line["loss"] for line in lines if "loss" in line) == pytest.approx(loss, rel=1e-4)
     assert ["first", "last"] in [line.get("names") for line in lines]

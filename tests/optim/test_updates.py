@@ -17,6 +17,7 @@ NEVER_WAIT = {
     "AdamW fused": lambda p: optim.AdamW(p, fused=True),
     "Adam amsgrad": lambda p: optim.Adam(p, amsgrad=True, foreach=False),
     "SGD": optim.SGD,
+    "Adagrad": optim.Adagrad,
     "SGD momentum": lambda p: optim.SGD(p, momentum=0.9, dampening=0.1, weight_decay=0.1),
     "SGD fused": lambda p: optim.SGD(p, momentum=0.9, fused=True),
     **{
@@ -32,7 +33,7 @@ class Homemade(optim.SGD):
         return super().step(closure)
 
 
-WAIT = {"Adagrad": optim.Adagrad, "Adafactor": optim.Adafactor, "third party": Homemade}
+WAIT = {"Adafactor": optim.Adafactor, "third party": Homemade}
 ALL = NEVER_WAIT | WAIT
 MODES = ["at once", "late", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -105,7 +106,7 @@ def test_waits_only_where_it_says_so(name, mode):
                 assert optimizer.stats.steps <= 4
                 assert optimizer.device_stats.norm.shape == ()
         if clock:
-            assert waits == (name != "SGD")
+            assert waits == (name not in ("SGD", "Adagrad"))
             assert clock.waits - waits == (3 if name in WAIT else 0)
     assert sum("host waits" in str(warning.message) for warning in caught) == (name in WAIT)
 

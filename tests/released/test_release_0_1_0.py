@@ -54,7 +54,9 @@ def test_pickled_objects():
     assert saved["backend"] == guarded.backend(inner="aot_eager", level="ops", ignore="teacher")
     assert_resumes(saved["model"], saved["optimizer"])
     assert saved["optimizer"].last_fault.module == "2"  # which is still watched
-    assert fault_of(lambda: torch.compile(torch.log, backend=saved["backend"])(-batch())).op == "log"
+    assert (
+        fault_of(lambda: torch.compile(torch.log, backend=saved["backend"])(-batch())).op == "log"
+    )
 
 
 def test_a_state_dict():

@@ -30,7 +30,7 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read"
         result = op(*args, **(kwargs or {}))
-        if op.namespace == "aten" and not op.is_view:
+        if op.namespace != "profiler" and not op.is_view:
             self.calls.append((op, args, kwargs or {}, result))
         return result
 
@@ -73,7 +73,9 @@ class Loop:
             bare = torch.optim.AdamW(self.model.parameters(), fused=True, capturable=cuda)
             self.optimizer = guarded.protect(bare, 1.0, model=self.model, **options)
         self.forward = compiled(self.model, **({} if protect else options))
-        with torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext():
+        with (
+            torch.cuda.stream(torch.cuda.Stream()) if device == "cuda" else contextlib.nullcontext()
+        ):
             for _ in range(3):
                 self.step()
             guarded.check()

@@ -1,5 +1,6 @@
 """What a healthy step asks of the host when verdicts are late: counts, so no timing is needed."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class OwnOperators(TorchDispatchMode):
 
 
 def work(blocks, make):
+    gc.collect()  # the optimizers of other tests would be asked too
     model = nn.Sequential(nn.Embedding(4, 8), *(Block() for _ in range(blocks)), nn.Linear(8, 4))
     for block in model[1:-1]:
         block.compile(backend=guarded.backend(inner="aot_eager"))
@@ -77,7 +79,13 @@ def work(blocks, make):
 
 
 @pytest.mark.parametrize(
-    "make", [lambda parameters: torch.optim.AdamW(parameters, fused=True)], ids=["fused"]
+    "make",
+    [
+        lambda parameters: torch.optim.AdamW(parameters, fused=True),
+        torch.optim.AdamW,
+        torch.optim.SGD,
+    ],
+    ids=["fused", "AdamW", "SGD"],
 )
 def test_a_step_and_each_further_block_stay_within_their_counts(make):
     calls, operators = work(1, make)

@@ -15,7 +15,7 @@ from guarded.records.memory import charge, keep
 from guarded.records.program import Program
 from guarded.records.record import MOST_LINKED, RECORD, Link, Record
 from guarded.records.verdict import Readings
-from guarded.runtime import backward, calls, fused_norms
+from guarded.runtime import backward, calls, fused_norms, pending
 
 
 class _Thread(threading.local):
@@ -62,6 +62,8 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
     step = call.step
     step.bytes += program.footprint
     memory = [] if call.captured else keep(program, inputs, step.bytes)
+    if program.updated_buffers and pending.owners and (trains or engine.in_function_forward()):
+        pending.before_update(state, program.updated_buffers)
 
     outputs, readings = compiled(inputs), None
 

@@ -86,10 +86,6 @@ def locate(
     return context, compiled, variables, root, module
 
 
-def arguments_in(variables: dict[str, Any]) -> list[Any]:
-    return [*variables["args"], *variables["kwargs"].values()]
-
-
 def outermost_compiled_call() -> FrameType | None:
     return locate(sys._getframe(1))[1]
 

@@ -1,6 +1,7 @@
 """What DDP and FSDP2 know about parameters. A parameter does not point back at either."""
 
 import gc
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 _replica_groups = WeakIdKeyDictionary()  # by parameter: the process group of its DDP, or None
+_replicas = WeakIdKeyDictionary()  # and that DDP
 
 
 def replica_groups(parameters: Sequence[Tensor], model: nn.Module | None = None) -> list[Any]:
@@ -20,7 +22,21 @@ def replica_groups(parameters: Sequence[Tensor], model: nn.Module | None = None)
             for name, parameter in wrapper.module.named_parameters():
                 if name not in ignored:
                     _replica_groups[parameter] = wrapper.process_group
+                    _replicas[parameter] = weakref.ref(wrapper)
     return [_replica_groups.setdefault(parameter, None) for parameter in parameters]
+
+
+def replicas(parameters: Sequence[Tensor]) -> list["weakref.ref[nn.Module]"]:
+    """The DDP modules that `replica_groups` has found around these parameters."""
+    return list(
+        {id(found): found for found in filter(None, map(_replicas.get, parameters))}.values()
+    )
+
+
+def is_joining(replica: "weakref.ref[Any]") -> bool:
+    """torch leaves this set once a `Join` has been made, and DDP goes on acting on it."""
+    wrapper = replica()
+    return wrapper is not None and wrapper._join_config.enable
 
 
 def fsdp_records(parameters: Iterable[Tensor]) -> list[Any]:

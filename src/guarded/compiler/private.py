@@ -1,6 +1,7 @@
 """The private names of torch that the rest of guarded uses."""
 
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -20,15 +21,17 @@ version_of = operator.attrgetter("_version")  # of a tensor: counts the writes i
 children_of = operator.attrgetter("_modules")
 buffers_of = operator.attrgetter("_buffers")
 forward_hooks_of = operator.attrgetter("_forward_hooks")
+forward_pre_hooks_of = operator.attrgetter("_forward_pre_hooks")
 load_hooks_of = operator.attrgetter("_load_state_dict_post_hooks")
 uncompiled_call_of = operator.attrgetter("_call_impl")
 sparse_values = operator.methodcaller("_values")  # works without coalescing
 root_mesh = operator.methodcaller("_get_root_mesh")
 
 
-def foreach(name: str) -> Any:
-    """The operator that does `name` to a list of tensors in a few launches."""
-    return getattr(torch, f"_foreach_{name}")
+# Each does its work on a list of tensors in a few launches.
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
+foreach_norm = torch._foreach_norm
 
 
 def foreach_scaling() -> OpOverload:
@@ -66,3 +69,39 @@ def is_compiled_wrapper(module: nn.Module | None) -> bool:
 def mark_stepped(optimizer: Any) -> None:
     """A scheduler warns unless its optimizer has stepped before it."""
     optimizer._opt_called = True
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def has_patched_step(optimizer: Any) -> bool:
+    """Whether anyone but a scheduler has put another `step` on this one object."""
+    step = vars(optimizer).get("step")
+    return step is not None and not hasattr(step, "_wrapped_by_lr_scheduler")
+
+
+def step_without_hooks(optimizer: Any) -> None:
+    step = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def step_twin(optimizer: Any, groups: list[dict[str, Any]], attributes: dict[str, Any]) -> None:
+    """Step one of torch's optimizers with other groups, but with its own state and no hooks."""
+    for group in groups:
+        if isinstance(rate := group["lr"], Tensor) and rate.is_cpu:
+            group["lr"] = float(rate)  # capturable=True would refuse it
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=groups, **attributes)
+    twin._warned_capturable_if_run_uncaptured = True
+    step = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(twin)
+
+
+def is_creating_state_for_a_checkpoint() -> bool:
+    """`torch.distributed.checkpoint` steps an optimizer without state, maybe on one rank only."""
+    frame: Any = sys._getframe(1)
+    for _ in range(8):  # schedulers and trainers wrap `step`
+        if (frame := frame.f_back) is None or frame.f_code.co_name == "_init_optim_state":
+            return frame is not None
+    return False

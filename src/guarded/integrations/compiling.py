@@ -1,7 +1,9 @@
 """Compile a model for as long as training lasts, and leave no trace afterwards."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,8 +30,19 @@ def compiled_in_place(module: nn.Module, backend: Backend, mode: str | None) -> 
     def call(*args: Any, **kwargs: Any) -> Any:
         return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
 
-    with replaced(module, name, call):
+    with replaced(module, name, as_method(module, "forward", call) if is_torchs else call):
         yield
+
+
+def as_method(owner: Any, name: str, replacement: Callable[..., Any], traced: bool = True) -> Any:
+    """A patch for one object. A copy that is made of that object runs its own plain method."""
+    original = getattr(type(owner), name)
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return replacement(*args, **kwargs) if self is owner else original(self, *args, **kwargs)
+
+    return types.MethodType(method if traced else torch.compiler.disable(method), owner)
 
 
 def backend_or_default(backend: object) -> Backend:

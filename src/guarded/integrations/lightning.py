@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 import guarded
 from guarded.backends import Backend
-from guarded.integrations.compiling import backend_or_default, compiled_in_place
+from guarded.integrations.compiling import as_method, backend_or_default, compiled_in_place
 from guarded.optim.protection import ProtectedOptimizer
 from guarded.options import require_one_of
 from guarded.patching import replaced
@@ -89,10 +89,11 @@ class GuardedCallback(Callback):
             patches.enter_context(replaced(plugin, name, patch))
         if pl_module.automatic_optimization:
             for name in ("log", "log_dict"):  # Dynamo fails inside them
-                method = torch.compiler.disable(getattr(pl_module, name))
+                method = as_method(pl_module, name, getattr(pl_module, name), traced=False)
                 patches.enter_context(replaced(pl_module, name, method))
             step = torch.compile(pl_module.training_step, backend=self._backend)
-            patches.enter_context(replaced(pl_module, "training_step", step))
+            method = as_method(pl_module, "training_step", step)
+            patches.enter_context(replaced(pl_module, "training_step", method))
         else:  # its training_step also runs backward and the optimizers
             for part in _trained_parts(pl_module):
                 patches.enter_context(compiled_in_place(part, self._backend, None))

@@ -94,8 +94,13 @@ def multiply_(gradients: Sequence[Tensor], factor: Tensor) -> None:
         # The CUDA kernel for many tensors wants a factor of their own dtype.
         exact = dtype if device.type == "cuda" else torch.promote_types(dtype, torch.float32)
         local = factor.to(device, exact)
-        if device.type in ("cpu", "cuda"):
-            private.foreach("mul_")(members, local)
+        if dtype is torch.float16 and device.type == "cuda":
+            # A small factor would round to 0. One with a dimension keeps its own dtype.
+            wide = factor.to(device, torch.float32)
+            for member in members:
+                member.mul_(wide.reshape(1) if member.dim() else wide)
+        elif device.type in ("cpu", "cuda"):
+            private.foreach_mul_(members, local)
         else:
             for member in members:
                 member.mul_(local)

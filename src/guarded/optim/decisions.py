@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from guarded.optim import layouts, rule, sharing
+from guarded.optim import hazards, layouts, rule, sharing
 from guarded.optim.clipping import is_non_finite
 from guarded.optim.evidence import COUNTED, Flag, Tables
 from guarded.optim.ownership import Holdings, Taken
@@ -21,7 +23,7 @@ from guarded.records.entry import READINGS
 from guarded.records.verdict import VECTOR, Readings, Verdict
 from guarded.runtime import capture, norms, pending
 
-_GRAD = operator.attrgetter("grad")
+_GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 
 
 class Outcome(NamedTuple):
@@ -52,6 +54,9 @@ class Decision:
     norms_at: int
     group: Any  # of the ranks that share it
     captured: bool
+    scaling: Scaling
+    norm_limit: float | None
+    joins: bool  # the ranks may run out of data at different steps, so gradients alone decide
 
     def outcome(self) -> Outcome:
         return Outcome(*self.verdict.values()[:HEAD])
@@ -64,11 +69,12 @@ class Decision:
 
 
 class Decider:
-    def __init__(self, holdings: Holdings) -> None:
-        self._holdings = holdings
+    def __init__(self, holdings: Holdings, members: Sequence[Optimizer]) -> None:
+        self._holdings, self._members = holdings, members
+        self._norm_limit: float | None = None
         self._laid_out: list[Tensor] | None = None
         self._layout: layouts.Layout | None = None
-        self._tables = Tables(shared=False)
+        self._tables, self._shared_tables = Tables(shared=False), Tables(shared=True)
         self._in_place = False  # a CUDA graph holds the addresses of the tensors below
         self.head = torch.zeros(HEAD, dtype=torch.float64, device="cpu")
         self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
@@ -108,8 +114,14 @@ class Decider:
             self._layout = layouts.find_layout(
                 parameters, settings.process_group, settings.model, settings.replicated
             )
-            self._laid_out, self._tables = parameters, Tables(shared=self._layout is not None)
+            self._laid_out, self._tables = parameters, Tables(shared=False)
+            self._shared_tables = Tables(shared=True)
+            self._norm_limit = (
+                hazards.norm_limit(self._members) if settings.norm_type >= 1 else None
+            )
         layout, device = self._layout, norms.main_device(parameters)
+        if joins := layout is not None and layout.joins():
+            layout = None
         if layout is not None:
             device = sharing.collective_device(layout.group, device)
             layouts.reduce_partial(parameters)
@@ -121,16 +133,19 @@ class Decider:
 
         each, judged = self._norms(settings, taken, scaling, device)
         around = {}
-        for entry in taken.entries:
+        for entry in () if joins else taken.entries:
             around.update(dict.fromkeys(entry.around))
         records = list(filter(READINGS, around))
-        table = self._tables.of(records, self._holdings.ids, scaling.assumed, device)
+        table = (self._tables if layout is None else self._shared_tables).of(
+            records, self._holdings.ids, scaling.assumed, device
+        )
         parts: list[Any] = list(map(READINGS, records))
         vectors = self._gated(parts, taken, captured) if taken.gates else list(map(VECTOR, parts))
+        narrow = norms.NARROW.issuperset(map(_DTYPE, judged))
+        is_clipped = isinstance(settings.max_norm, Tensor) or (settings.max_norm or math.inf) < 1e19
+        limit = None if is_clipped else self._norm_limit
         told = self._told if settings.on_fault == "raise" else None
-        terms = Terms(
-            settings.max_norm, settings.norm_type, norms.are_narrow(judged), scaling, told
-        )
+        terms = Terms(settings.max_norm, settings.norm_type, narrow, scaling, limit, told)
         if layout is not None:
             places = {id(parameter): index for index, parameter in enumerate(parameters)}
             copies = [layout.copies(places[id(p)], p.grad) for p in judged]  # type: ignore[arg-type]
@@ -143,11 +158,23 @@ class Decider:
         else:
             capture.reserve(ruling.row)
             verdict = Verdict(ruling.row, parts, HEAD + 1)
-            for entry in taken.entries:
+            for entry in () if joins else taken.entries:
                 if entry.verdict is None and entry.upstream_norms is None:
                     entry.verdict = verdict
         norms_at = HEAD + table.marks.shape[1]
-        return Decision(ruling, verdict, judged, taken, parts, norms_at, terms.group, captured)
+        return Decision(
+            ruling,
+            verdict,
+            judged,
+            taken,
+            parts,
+            norms_at,
+            terms.group,
+            captured,
+            scaling,
+            limit,
+            joins,
+        )
 
     def _move_to(self, device: torch.device, captured: bool) -> None:
         if self.head.device != device:

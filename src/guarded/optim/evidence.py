@@ -60,6 +60,7 @@ class Table(NamedTuple):
     hold: Tensor
     stop: Tensor
     certain: Tensor
+    fault: Tensor
 
 
 class Tables:
@@ -115,7 +116,7 @@ class Tables:
         gains[Flag.STEPS][0], marks[Flag.STEPS][0] = math.nan, 1.0
         picks = [
             [float(row in some) for row in range(COUNTED)]
-            for some in (_TOTALS, _HOLD, _STOP, _CERTAIN)
+            for some in (_TOTALS, _HOLD, _STOP, _CERTAIN, _STOP | _CERTAIN)
         ]
         wide = widest_dtype(device)
         flags = (constant(values, torch.float32, device) for values in (marks, *picks))  # type: ignore[arg-type]

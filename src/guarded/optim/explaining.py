@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -11,14 +12,18 @@ from torch.optim import Optimizer
 from guarded.blame import advice, names
 from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe, with_rows
+from guarded.blame.marks import codes_of
 from guarded.compiler.frames import uncompiled
 from guarded.fault import Fault, kind_of
-from guarded.optim import sharing
+from guarded.optim import hazards, sharing
 from guarded.optim.decisions import Decision
 from guarded.passes.plan import Role
+from guarded.passes.readings import stored
 from guarded.ranks import current_rank
 from guarded.records.entry import Entry
 from guarded.runtime import judging
+
+_JOINED = "under Join the ranks share only gradients; the rank on which it was born has the blame"
 
 
 def explain(
@@ -30,6 +35,10 @@ def explain(
     pairs = zip(decision.parameters, decision.norms(), strict=True)
     bad = [id(parameter) for parameter, norm in pairs if not math.isfinite(norm)]
     unseen = _unseen([known.get(key, "a parameter") for key in bad], outcome.norm)
+    if certain and (foreseen := _foreseen(decision, known)) is not None:
+        unseen = foreseen
+    elif decision.joins:
+        unseen = dataclasses.replace(unseen, why=_JOINED)
     if decision.group is not None:
         if not outcome.suspect:
             return None
@@ -60,7 +69,7 @@ def explain(
 
 
 def parameter_names(
-    optimizer: Optimizer, model: nn.Module | None, entries: Sequence[Entry]
+    optimizer: Optimizer, model: nn.Module | None, called: Sequence[Any]
 ) -> dict[int, str]:
     """By id. Where no model is in sight, a parameter is named by its place in the optimizer."""
     known = {
@@ -68,7 +77,7 @@ def parameter_names(
         for g, group in enumerate(optimizer.param_groups)
         for i, parameter in enumerate(group["params"])
     }
-    roots = [root for entry in entries for run in entry.records for root in names.roots(run)[::-1]]
+    roots = [root for reference in dict.fromkeys(called) for root in names.models(reference)[::-1]]
     for root in dict.fromkeys([*roots, *([] if model is None else [model])]):
         if isinstance(root, nn.parallel.DistributedDataParallel):
             root = root.module
@@ -91,6 +100,33 @@ def mean_loss(entries: Sequence[Entry]) -> float | None:
         if probe.role is Role.RESULT and probe.subject == run.losses[0]
     }
     return sum(losses.values()) / len(losses) if losses else None
+
+
+def _foreseen(decision: Decision, known: dict[int, str]) -> Finding | None:
+    """The fault of a step that was skipped because its update would have overflowed."""
+    pairs = zip(decision.norms(), decision.parameters, strict=True)
+    norm, largest = max(pairs, key=lambda pair: pair[0], default=(0.0, None))
+    name, scale, total = (
+        known.get(id(largest), "a parameter"),
+        decision.scaling.scale,
+        decision.outcome().norm,
+    )
+    if scale is not None and float(scale) < hazards.LEAST_SCALE:
+        return hazards.scale_has_decayed(name, float(scale))
+    if decision.norm_limit is not None and decision.norm_limit < total < math.inf:
+        return hazards.too_large(name, norm)
+    return None
+
+
+def statistics_left_spoilt(entries: Sequence[Entry]) -> str | None:
+    """Eager normalisation layers are taken back only if `protect` was given their model."""
+    roots = {root: None for entry in entries for run in entry.records for root in names.roots(run)}
+    for name, buffer in (pair for root in roots for pair in root.named_buffers()):
+        if name.endswith(("running_mean", "running_var")) and codes_of(stored(buffer)) is not None:
+            return (
+                f"`{names.plain(name)}` is not finite; pass model= to protect, and skips restore it"
+            )
+    return None
 
 
 def _unseen(bad: list[str], norm: float) -> Finding:

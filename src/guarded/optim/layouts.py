@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,19 @@ _ASK = "pass process_group=, with all the ranks that hold a part of the model"
 class Layout:
     group: Any
     holders: Sequence[int]  # by parameter: how many ranks of the group hold a shard or a copy
+    replicas: Sequence["weakref.ref[nn.Module]"] = ()  # the DDP modules among them
+    is_plain_ddp: bool = False
+
+    def joins(self) -> bool:
+        """Whether DDP's `Join` lets ranks stop early. Those would never come to our all-reduce."""
+        if not any(map(parallel.is_joining, self.replicas)):
+            return False
+        if not self.is_plain_ddp:
+            raise RuntimeError(
+                "guarded.protect cannot be used with Join here: beside DDP, the ranks hold shards "
+                "or stages, so each step needs all of them. Give all ranks equally many steps"
+            )
+        return True
 
     def copies(self, index: int, gradient: Tensor) -> int:
         """How many times the group holds each element of a parameter's gradient."""
@@ -64,7 +78,9 @@ def find_layout(
         p.device_mesh.size() if hasattr(p, "device_mesh") and _is_root(p.device_mesh) else stage
         for p in parameters
     ]
-    return Layout(group, holders)
+    replicas = parallel.replicas(plain)
+    is_plain_ddp = not meshes and None not in groups and set(ranks.values()) == {members}
+    return Layout(group, holders, replicas, is_plain_ddp)
 
 
 def reduce_partial(parameters: Sequence[Tensor]) -> None:

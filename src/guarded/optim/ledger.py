@@ -8,18 +8,23 @@ import operator
 import threading
 from collections.abc import Iterator
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from guarded.blame.finding import with_rows
+from guarded.blame.faults import blame
+from guarded.blame.finding import Finding, describe, with_rows
+from guarded.compiler.private import version_of
 from guarded.fault import Fault, NonFiniteError
-from guarded.optim import explaining
+from guarded.optim import explaining, hazards
 from guarded.optim.decisions import Decider, Decision, Outcome
 from guarded.optim.evidence import Flag
 from guarded.optim.ownership import Holdings, OpenStep, Taken
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
+from guarded.optim.statistics import Buffers
 from guarded.records import history
-from guarded.records.verdict import Verdict, is_capturing
+from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, reads_at_once
 from guarded.runlog.writing import RunLog
 from guarded.runtime import capture, pending
 
@@ -37,15 +42,16 @@ _steps = operator.attrgetter("steps")
 class Ledger:
     """Any thread may read it, as one that saves checkpoints does."""
 
-    def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
-        self._optimizer, self._settings = optimizer, settings
+    def __init__(self, optimizer: Optimizer, members: list[Optimizer], settings: Settings) -> None:
+        self._optimizer, self._members, self._settings = optimizer, members, settings
         self.holdings = Holdings(optimizer)
         self.holdings.refresh()
         self.open_step = OpenStep(self.holdings, self)
-        self.decider = Decider(self.holdings)
+        self.decider = Decider(self.holdings, members)
+        self.buffers, self.search = Buffers(settings.model), hazards.Search()
         self.last_fault: Fault | None = None
-        self._run_log = None if settings.run_log is None else RunLog(settings.run_log)
-        self._lock = threading.RLock()
+        self._run_log: RunLog | None = None
+        self.lock = threading.RLock()
         self._unread: collections.deque[Decision] = collections.deque()
         self._tapes: list[tuple[capture.Tape, Decision]] = []
         self._repeats: collections.Counter[object] = collections.Counter()
@@ -60,18 +66,64 @@ class Ledger:
 
     def add(self, decision: Decision) -> None:
         self.decider.commit(decision)
+        skip: Tensor | None = decision.ruling.skip
+        if self.buffers.taken or self.buffers.layers:
+            is_good = reads_at_once(decision.ruling.skip.device) and not decision.outcome().skip
+            self.buffers.end_step(None if is_good else skip)
+        self.search.is_due = True
+        self.search.versions = list(map(version_of, self.holdings.parameters))
         if decision.captured:
             row = decision.ruling.row
             self._tapes.append((capture.Tape(row, row[Flag.SUSPECT] > 0), decision))
             for entry in decision.taken.entries:
                 pending.disown(entry, self, settled=True)
         else:
-            with self._lock:
-                self._unread.append(decision)
+            self._unread.append(decision)
+
+    def open_log(self) -> None:
+        """Not before it is needed: a copy of an optimizer would take the file from the original."""
+        if self._run_log is None and self._settings.run_log is not None:
+            self._run_log = RunLog(self._settings.run_log)
+
+    def search_after_update(self, decision: Decision) -> Finding | None:
+        self.search.versions = list(map(version_of, self.holdings.parameters))
+        found = self.search.first(
+            self._members, self.holdings.parameters, lambda: self._names(decision)
+        )
+        return found if found is not None and found.phase == "optimizer" else None
+
+    def refuse(self, decision: Decision, found: Finding) -> None:
+        """For a step that seemed good, and whose update has been rolled back."""
+        self.settle(wait=True)
+        outcome = decision.outcome()
+        self.restart(int(outcome.steps), int(outcome.skipped) + 1, int(self._last.in_a_row) + 1)
+        self.buffers.end_step(torch.ones_like(decision.ruling.skip))
+        for entry in decision.taken.entries:
+            pending.disown(entry, self, settled=True)
+        self._raise(describe(found, int(outcome.steps) - 1))
+
+    def require_finite(self) -> None:
+        """The promise of `check`."""
+        with self.lock, torch.no_grad():
+            if self.search.is_due:
+                found = self.search.first(self._members, self.holdings.refresh(), self._names)
+                if found is not None:
+                    note = "check() found it, so it may be from an earlier step"
+                    self._raise(
+                        describe(
+                            dataclasses.replace(found, note=note), max(0, int(self._last.steps) - 1)
+                        )
+                    )
+
+    def _raise(self, fault: Fault) -> None:
+        if self._run_log is not None:
+            self._run_log.fault(fault)
+        self.last_fault = fault
+        raise NonFiniteError(fault)
 
     def newest(self) -> Outcome:
         """Of the steps whose verdicts have arrived."""
-        with self._lock:
+        with self.lock:
             if self._tapes and self._tapes[0][1].group is None and not is_capturing():
                 self._collect(wait=False)
             arrived = (step for step in reversed(self._unread) if step.verdict.arrived())
@@ -80,7 +132,7 @@ class Ledger:
 
     def settle(self, wait: bool, polls: bool = False) -> None:
         """Report the steps whose verdicts are here, or due."""
-        with self._lock:
+        with self.lock:
             if self._tapes and (polls or wait):
                 self._collect(wait)
             while self._unread and (wait or self._is_due(self._unread[0])):
@@ -106,7 +158,7 @@ class Ledger:
                     self._announce(fault)
 
     def forget(self) -> None:
-        with self._lock:
+        with self.lock:
             self._collect(wait=True)
             if self._unread:
                 self._last = self._unread[-1].outcome()
@@ -114,6 +166,7 @@ class Ledger:
             self._unread.clear()
             self._repeats.clear()
             self.open_step.clear()
+            self.search.is_due = False
             self.last_fault, self._faults_in_a_row = None, 0
 
     def _collect(self, wait: bool) -> None:
@@ -126,7 +179,9 @@ class Ledger:
         self._unread += sorted(steps, key=lambda step: step.outcome().steps)
 
     def _is_due(self, oldest: Decision) -> bool:
-        if oldest.group is not None and not oldest.captured:
+        if oldest.ruling.row.device.type in LAZY_DEVICES:  # it was computed when its step ended
+            return len(self._unread) > 1
+        if (oldest.group is not None or oldest.joins) and not oldest.captured:
             return len(self._unread) > (_LAG_ON_CPU if oldest.ruling.row.is_cpu else _LAG)
         return len(self._unread) > _MOST_UNREAD or oldest.verdict.arrived()
 
@@ -144,10 +199,17 @@ class Ledger:
             self.decider.tell(outcome.faults)
         if outcome.in_a_row:
             fault = explaining.explain(decision, number, self._names(decision), self.holdings.ids)
+            if fault is not None and self._settings.model is None:
+                hint = explaining.statistics_left_spoilt(decision.taken.entries)
+                fault = fault if hint is None else with_rows(fault, ("note", hint))
         else:
             self._faults_in_a_row = 0
+            if decision.joins:
+                self._report_unshared(decision, number)
         for entry in () if decision.captured else decision.taken.entries:
-            settled = clean and entry.verdict is decision.verdict and not history.has_overflows
+            settled = decision.joins or (
+                clean and entry.verdict is decision.verdict and not history.has_overflows
+            )
             if not (settled or outcome.in_a_row):
                 entry.judged |= self.holdings.ids
             pending.disown(entry, self, settled or bool(outcome.in_a_row))
@@ -175,9 +237,21 @@ class Ledger:
             pending.disown(entry, self)
         decision.taken = Taken([entry for entry in entries if entry not in gone], {}, retired)
 
-    def _names(self, decision: Decision) -> dict[int, str]:
-        entries = decision.taken.entries
-        return explaining.parameter_names(self._optimizer, self._settings.model, entries)
+    def _report_unshared(self, decision: Decision, number: int) -> None:
+        """A bad loss with finite gradients: to skip it on this rank alone would part the copies."""
+        for entry in decision.taken.entries:
+            entry.judged |= self.holdings.ids
+            if (sink := entry.first_sink()) is not None:
+                fault = dataclasses.replace(blame(entry, sink), step=number)
+                log.warning(
+                    "Under Join only gradients can skip a step, and they were finite: %s", fault
+                )
+                return
+
+    def _names(self, decision: Decision | None = None) -> dict[int, str]:
+        entries = decision.taken.entries if decision else ()
+        roots = [self.open_step.root, *(run.call.root for e in entries for run in e.records)]
+        return explaining.parameter_names(self._optimizer, self._settings.model, roots)
 
     def _announce(self, fault: Fault) -> None:
         if len(self._repeats) >= _MOST_BLAMES_COUNTED:

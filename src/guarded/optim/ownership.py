@@ -76,6 +76,7 @@ class OpenStep:
 
     def __init__(self, holdings: Holdings, owner: pending.Owner) -> None:
         self._holdings, self._owner = holdings, weakref.ref(owner)
+        self.root: Any = None  # of the last entry, for the names of parameters
         self.clear()
 
     def clear(self) -> None:
@@ -95,7 +96,7 @@ class OpenStep:
         if leaf is None and (trains or by_guess or not self._follows(entry)):
             return False
         entry.in_gradients = entry.backward or not trains or entry.had_backward()
-        self._thread = entry.thread
+        self._thread, self.root = entry.thread, entry.records[0].call.root or self.root
         if entry.backward:
             steps = entry.steps
             self._adopt_forwards(steps)

@@ -1,11 +1,8 @@
 """An optimizer that clips, and skips bad steps, without making the host wait."""
 
 import dataclasses
-import operator
 import os
-import threading
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,22 +12,15 @@ from torch.optim import Optimizer
 from guarded.compiler import private
 from guarded.fault import Fault
 from guarded.optim import updates
-from guarded.optim.decisions import Decision
 from guarded.optim.evidence import Flag
-from guarded.optim.ledger import Ledger
-from guarded.optim.ownership import Taken
-from guarded.optim.rule import Scaling
-from guarded.optim.scalars import as_scalar
 from guarded.optim.settings import Settings
-from guarded.optim.statistics import Statistics
-from guarded.optim.updates import Method
-from guarded.records.verdict import is_capturing, reads_at_once
-from guarded.runtime import backward, pending
+from guarded.optim.several import Several
+from guarded.optim.stepping import Stepper, needs_closure
 
 _KEY, _VERSION = "guarded", 1  # of the counts in a state_dict
 _COUNTS = ("steps", "skipped", "skipped_in_a_row")
 
-_SCALED, _BACKWARD = operator.attrgetter("scaled"), operator.attrgetter("backward")
+_FROM_THE_SCALER = ("grad_scale", "found_inf")
 
 Number = TypeVar("Number", float, Tensor)
 
@@ -45,7 +35,7 @@ class Stats(Generic[Number]):
 
 
 def protect(
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     max_norm: float | Tensor | None = None,
     *,
     norm_type: float | str = 2.0,
@@ -61,12 +51,13 @@ def protect(
     """Wrap an optimizer so that it clips its gradients and never applies a bad step.
 
     Args:
+        optimizer: one, or a list of several, which then share one norm, one clip and one skip.
         max_norm: clip the gradients to this total norm. None does not clip.
         norm_type: the order of that norm.
         on_fault: "skip" logs a bad step and goes on. "raise" also holds every later update until
             the `NonFiniteError` is out, so that it comes with clean weights.
         max_skips: how many bad steps in a row are skipped before one raises. None for no limit.
-        model: a skipped step then also takes back its BatchNorm statistics.
+        model: a skip then also takes back the BatchNorm statistics of its layers that run eagerly.
         scaler: the `GradScaler`. Overflows that it can cure are counted but not reported.
         process_group: all the ranks that hold a part of the model, where its layout does not say.
         replicated: the ranks hold copies of the parameters, which you all-reduce without DDP.
@@ -82,12 +73,13 @@ def protect(
     >>> weight.data, optimizer.stats.skipped
     (tensor([0.4000, 0.2000]), 1)
     """
-    if isinstance(optimizer, ProtectedOptimizer):
-        raise ValueError("this optimizer is protected already")
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"protect needs a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    if optimizer.defaults.get("differentiable"):
-        raise ValueError("protect does not support an optimizer with differentiable=True")
+    members = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for member in members or [optimizer]:
+        _require_fit(member, alone=len(members) == 1)
+    wrapper: Any = members[0] if _is_accelerates(members[0]) else None
+    if wrapper is not None:
+        members, scaler = [wrapper.optimizer], scaler or wrapper.scaler
+        _require_fit(members[0], alone=True)
     settings = Settings(
         max_norm=max_norm,
         norm_type=norm_type,  # type: ignore[arg-type]
@@ -100,7 +92,27 @@ def protect(
         reuse_norm=reuse_norm,
         run_log=run_log,
     )
-    return ProtectedOptimizer(optimizer, settings)
+    protected = ProtectedOptimizer(members[0] if len(members) == 1 else Several(members), settings)  # type: ignore[arg-type]
+    protected._stepper.ledger.open_log()
+    return protected if wrapper is None else _Prepared(wrapper, protected)
+
+
+def _is_accelerates(optimizer: object) -> bool:
+    return any(kind.__name__ == "AcceleratedOptimizer" for kind in type(optimizer).__mro__)
+
+
+def _require_fit(optimizer: Any, alone: bool) -> None:
+    if isinstance(optimizer, ProtectedOptimizer):
+        raise ValueError("this optimizer is protected already")
+    if not isinstance(optimizer, Optimizer):
+        given = "an empty list" if optimizer in ([], ()) else type(optimizer).__name__
+        raise TypeError(f"protect needs a torch.optim.Optimizer or a list of them, not {given}")
+    if optimizer.defaults.get("differentiable"):
+        raise ValueError("protect does not support an optimizer with differentiable=True")
+    if not alone and _is_accelerates(optimizer):
+        raise ValueError("protect several optimizers first, and give the result to accelerate")
+    if not alone and needs_closure(optimizer):
+        raise ValueError(f"{type(optimizer).__name__} computes its own gradients; protect it alone")
 
 
 def _shared(name: str) -> Any:
@@ -110,32 +122,38 @@ def _shared(name: str) -> Any:
     )
 
 
-class _BadEvaluation(Exception):
-    """Leaves the step of an optimizer that calls the closure itself."""
-
-
 class ProtectedOptimizer(Optimizer):
-    """What `protect` returns. Groups, state and hooks are those of the wrapped `.optimizer`."""
+    """What `protect` returns. Groups, state, hooks and attributes are those of `.optimizer`."""
 
     _step_supports_amp_scaling = True  # so GradScaler hands over its scale and does not wait
 
     param_groups, state, defaults = map(_shared, ("param_groups", "state", "defaults"))
 
+    optimizer: Optimizer
+    _stepper: Stepper
+
     def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
-        self.optimizer, self._settings = optimizer, settings
-        self._ledger = Ledger(optimizer, settings)
-        self._statistics = None if settings.model is None else Statistics(settings.model)
-        self._needs_closure = updates.needs_closure(optimizer)
-        self._had_graphs = False
-        self._warned: set[str] = set()
+        vars(self).update(optimizer=optimizer, _stepper=Stepper(optimizer, settings))
 
     def __getattr__(self, name: str) -> Any:
-        if name == "optimizer" or name.startswith("__"):
+        if name in ("optimizer", *_FROM_THE_SCALER) or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.optimizer, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FROM_THE_SCALER or name in vars(self) or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.optimizer, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            super().__delattr__(name)
+        else:
+            delattr(self.optimizer, name)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProtectedOptimizer, (self.optimizer, self._settings), {_KEY: self._counts()}
+        return ProtectedOptimizer, (self.optimizer, self._stepper.settings), {_KEY: self._counts()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if _KEY in state:
@@ -148,53 +166,50 @@ class ProtectedOptimizer(Optimizer):
 
     @property
     def max_norm(self) -> float | Tensor | None:
-        return self._settings.max_norm
+        return self._stepper.settings.max_norm
 
     @max_norm.setter
     def max_norm(self, value: float | Tensor | None) -> None:
-        self._settings = dataclasses.replace(self._settings, max_norm=value)
+        self._stepper.settings = dataclasses.replace(self._stepper.settings, max_norm=value)
 
     @property
     def stats(self) -> Stats[float]:
         """Plain numbers, from the newest step whose verdict has arrived. Never waits."""
-        seen = self._ledger.newest()
+        seen = self._stepper.ledger.newest()
         return Stats(seen.norm, seen.clip, int(seen.steps), int(seen.skipped), int(seen.in_a_row))
 
     @property
     def device_stats(self) -> Stats[Tensor]:
         """0-dim tensors on the device, for the last step."""
-        return Stats(*self._ledger.decider.device_stats())
+        return Stats(*self._stepper.ledger.decider.device_stats())
 
     @property
     def last_fault(self) -> Fault | None:
-        return self._ledger.last_fault
+        return self._stepper.ledger.last_fault
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        private.mark_stepped(self.optimizer)
-        if self._needs_closure:
-            loss, decision = self._step_with_evaluations(closure)
-        else:
-            if closure is not None:
-                with torch.enable_grad():
-                    loss = closure()
-            decision = self._decide()
-            with torch.no_grad():
-                self._apply(decision)
-        if decision is not None:
-            self._close(decision)
-        return loss
+        if not self.optimizer.state and private.is_creating_state_for_a_checkpoint():
+            return self._create_state()
+        try:
+            return self._stepper.step(closure, vars(self))
+        except BaseException:
+            # GradScaler would leave these behind, and multiply the next scale by the old one.
+            for name in _FROM_THE_SCALER:
+                vars(self).pop(name, None)
+            raise
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._ledger.open_step.discard()
-        self.optimizer.zero_grad(set_to_none)
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._stepper.ledger.open_step.discard()
+        self.optimizer.zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**updates.with_host_counts(self.optimizer.state_dict()), _KEY: self._counts()}
+        with self._stepper.ledger.lock:
+            counts = self._counts()
+            return {**updates.with_host_counts(self.optimizer.state_dict()), _KEY: counts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         counts = state_dict.get(_KEY, {"version": _VERSION, **dict.fromkeys(_COUNTS, 0)})
@@ -205,122 +220,52 @@ class ProtectedOptimizer(Optimizer):
             )
         if not all(isinstance(counts.get(name), int | Tensor) for name in _COUNTS):
             raise ValueError(f"the counts under {_KEY!r} are damaged: {counts!r}")
-        self._ledger.settle(wait=True)
+        self._stepper.ledger.settle(wait=True)
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
+        for updater in self._stepper.updaters:
+            updater.forget_state()
         self._set_counts(counts)
 
+    def _create_state(self) -> None:
+        """No step of the training: it is not counted, and the other ranks may not be making it."""
+        half = [
+            p for group in self.param_groups for p in group["params"] if p.dtype is torch.float16
+        ]
+        values = [parameter.detach().clone() for parameter in half]
+        self.optimizer.step()
+        for parameter, value in zip(half, values, strict=True):  # Adam's 0 / 0 may have hit them
+            parameter.detach().copy_(value)
+
     def _counts(self) -> dict[str, int]:
-        head = self._ledger.decider.head.tolist()
+        for updater in self._stepper.updaters:
+            updater.repay(wait=True)
+        head = self._stepper.ledger.decider.head.cpu().tolist()
         counts = (int(head[flag]) for flag in (Flag.STEPS, Flag.SKIPPED, Flag.IN_A_ROW))
         return {"version": _VERSION, **dict(zip(_COUNTS, counts, strict=True))}
 
     def _set_counts(self, counts: dict[str, Any]) -> None:
-        self._ledger.restart(*(int(counts[name]) for name in _COUNTS))
+        self._stepper.ledger.restart(*(int(counts[name]) for name in _COUNTS))
 
-    def _decide(self) -> Decision:
-        if backward.unfinished:
-            backward.close_abandoned()
-        captured = is_capturing()
-        taken = self._ledger.open_step.take(captured)
-        with torch.no_grad():
-            return self._ledger.decider.decide(
-                self._settings, taken, self._scaling(taken), captured
-            )
 
-    def _scaling(self, taken: Taken) -> Scaling:
-        scaler = self._settings.scaler
-        if (found := vars(self).get("found_inf")) is not None:  # GradScaler.step is calling
-            scale = in_gradients = vars(self).get("grad_scale")
-            if scale is None and scaler is not None:
-                scale = scaler.scale(torch.ones_like(found))
-            given = (in_gradients, scale, found)
-            return Scaling(True, *(s if s is None else as_scalar(s) for s in given))
-        if scaler is not None:
-            return Scaling(scaler.is_enabled())
-        return Scaling(any(map(_SCALED, taken.entries)))
+class _Prepared(ProtectedOptimizer):
+    """For an optimizer that accelerate has wrapped already. The protection goes inside its wrapper,
+    which knows when gradients are whole, and this leads the user's calls through both."""
 
-    def _apply(self, decision: Decision) -> None:
-        optimizer, parameters = self.optimizer, decision.parameters
-        method = updates.method_for(optimizer, parameters)
-        at_once = reads_at_once(decision.ruling.skip.device)
-        if at_once or method is Method.WAIT or updates.creates_state(optimizer):
-            if decision.captured:
-                raise RuntimeError(
-                    f"this step of {type(optimizer).__name__} makes the host wait, so it cannot be "
-                    "captured; use a fused or capturable optimizer, and step it once before"
-                )
-            if method is Method.WAIT and not at_once:
-                self._warn_of_waiting()
-            outcome = decision.outcome()
-            if outcome.skip:
-                return
-            unchanged = outcome.clip == 1 and vars(self).get("grad_scale") is None
-            divisor = None if unchanged else decision.ruling.divisor
-            if method is Method.FOLD:
-                updates.fold(optimizer, divisor, None)
-            else:
-                updates.scale(parameters, divisor)
-                optimizer.step()
-        elif method is Method.FOLD:
-            updates.fold(optimizer, decision.ruling.divisor, decision.ruling.skip)
-        else:
-            updates.scale(parameters, decision.ruling.divisor, decision.ruling.skip)
-            updates.step_and_undo(optimizer, parameters, decision.ruling.skip.bool())
+    def __init__(self, wrapper: Any, protected: ProtectedOptimizer) -> None:
+        type(wrapper).__init__(wrapper, protected, False, wrapper.scaler)
+        vars(self).update(optimizer=wrapper, _stepper=protected._stepper)
 
-    def _step_with_evaluations(self, closure: Any) -> tuple[Any, Decision | None]:
-        """Judge and clip each evaluation. One that is bad takes the whole step back."""
-        if closure is None:
-            raise TypeError(f"{type(self.optimizer).__name__}.step needs a closure")
-        roll_back = updates.rollback_point(self.optimizer, self._ledger.holdings.refresh())
-        losses: list[Any] = []
-        decisions: list[Decision] = []
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Prepared, (self.optimizer, self.optimizer.optimizer)  # type: ignore[attr-defined]
 
-        def evaluate() -> Any:
-            losses.append(closure())
-            decision = self._decide()
-            decision.taken.entries[:0] = decisions.pop().taken.entries if decisions else []
-            decisions.append(decision)
-            if not reads_at_once(decision.ruling.skip.device):
-                self._warn_of_waiting()
-            if decision.outcome().skip:
-                raise _BadEvaluation
-            with torch.no_grad():
-                updates.scale(decision.parameters, decision.ruling.divisor)
-            return losses[-1]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return self.optimizer.step(closure)
 
-        try:
-            loss = self.optimizer.step(evaluate)
-        except _BadEvaluation:
-            roll_back()
-            loss = losses[0]
-        return loss, decisions[0] if decisions else None
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self.optimizer.zero_grad(*args, **kwargs)
 
-    def _close(self, decision: Decision) -> None:
-        self._ledger.add(decision)
-        if self._statistics is not None:
-            if reads_at_once(decision.ruling.skip.device) and not decision.outcome().skip:
-                self._statistics.save()
-            else:
-                self._statistics.restore_if(decision.ruling.skip.bool())
-        if any(map(_BACKWARD, decision.taken.entries)):
-            self._had_graphs = True
-        elif self._had_graphs and decision.parameters:
-            self._warn_once(
-                "no guarded graph ran in this step, but one did before. Past its recompile limit "
-                "torch.compile runs eagerly, and a CUDA graph must hold the optimizer's step too. "
-                "Bad gradients are still skipped, but not blamed"
-            )
-        if not decision.captured:
-            self._ledger.settle(wait=False)
-            pending.safe_point(threading.get_ident())
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
 
-    def _warn_of_waiting(self) -> None:
-        self._warn_once(
-            f"the host waits for the device in each step of this {type(self.optimizer).__name__}, "
-            "whose update cannot be skipped on the device"
-        )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"guarded.protect: {message}", RuntimeWarning, stacklevel=2)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)

@@ -4,6 +4,7 @@ It reads no Python state and no tensor's value, so it can be captured. On a GPU 
 launch that costs more than its arithmetic, so the common case is written with as few as possible.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from torch import Tensor
 from guarded.optim import sharing
 from guarded.optim.clipping import excess, is_non_finite
 from guarded.optim.evidence import COUNTED, Flag, Table
+from guarded.optim.hazards import LEAST_SCALE
 from guarded.records.history import PATIENCE
-from guarded.records.verdict import joined
+from guarded.records.verdict import LAZY_DEVICES, joined
 from guarded.runtime import norms
 
 HEAD = COUNTED + 2  # a row starts with the counts, the clip's divisor and the norm
@@ -34,6 +36,7 @@ class Terms(NamedTuple):
     norm_type: float
     narrow: bool  # no gradient is wider than float32
     scaling: Scaling
+    norm_limit: float | None = None  # past it, the squares in the optimizer's state overflow
     faults_told: Tensor | None = None  # steps are held until the host has raised all faults
     group: Any = None
     copies: Sequence[int] = ()  # of each gradient in that group
@@ -54,7 +57,7 @@ def decide(
     values = joined([local, *readings], local.device)
     products = values * table.gains
     shown = (products != products) * table.marks
-    flags = shown.amax(1) if local.device.type != "lazy" else shown.sum(1).clamp(max=1)
+    flags = shown.max(1).values if local.device.type in LAZY_DEVICES else shown.amax(1)
     tickets, scaling = [], terms.scaling
     if terms.group is not None:
         flags, times = flags[:COUNTED], flags
@@ -65,6 +68,13 @@ def decide(
         if scaling.scale is not None:
             incurable = incurable & (scaling.scale <= 1)
         flags = torch.maximum(flags, incurable * table.certain)
+    # In these two cases the update itself would overflow.
+    if terms.norm_limit is not None:
+        huge = local > terms.norm_limit
+        huge = huge & (local < math.inf) if scaling.assumed else huge  # an Inf is the scaler's
+        flags = torch.maximum(flags, huge * table.fault)
+    if scaling.scale is not None:
+        flags = torch.maximum(flags, (scaling.scale < LEAST_SCALE) * table.fault)
     if terms.faults_told is not None:
         flags = torch.maximum(flags, (counts[Flag.FAULTS] > terms.faults_told) * table.hold)
     if terms.group is not None:

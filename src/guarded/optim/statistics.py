@@ -1,67 +1,120 @@
-"""Take the running statistics of normalisation layers back when a step is skipped."""
+"""Take buffers back when a step is skipped, as the running statistics of BatchNorm."""
 
 import weakref
-from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from guarded.compiler import private
+from guarded.compiler import dispatch, engine, private
+from guarded.optim.selecting import Copy, bits_of
 from guarded.passes.readings import stored
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
-_keepers: "weakref.WeakSet[Statistics]" = weakref.WeakSet()
+_keepers: "weakref.WeakSet[Buffers]" = weakref.WeakSet()
 
 
-class Statistics:
-    """A flat copy of the statistics, as they were after the last step."""
+class Buffers:
+    """Copies of the buffers that this step changes, each from just before its first change.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._layers = [
-            m for m in model.modules() if private.buffers_of(m).get("running_mean") is not None
-        ]
-        self._saved: list[Tensor] = []
-        self.save()
-        _keepers.add(self)
-        for layer in self._layers[-1:]:  # layers are loaded in order
+    A guarded graph says which it is about to update, and a hook speaks for the normalisation layers
+    of `model`. Where neither runs, as under another compiler, those are copied after each step.
+    """
+
+    def __init__(self, model: nn.Module | None) -> None:
+        modules = () if model is None else model.modules()
+        self.layers = [m for m in modules if private.buffers_of(m).get("running_mean") is not None]
+        self.taken: list[Copy] = []
+        self._saved: set[int] = set()
+        self._layers_saved = False
+        self._spare: Copy | None = None  # of the layers, from the end of the last step
+        self._copies: dict[tuple[int, ...], tuple[list[Tensor], Copy]] = {}  # by addresses
+        self._used: set[tuple[int, ...]] = set()
+        if self.layers:
+            _keepers.add(self)
+        for layer in self.layers:
+            if _before_forward not in private.forward_pre_hooks_of(layer).values():
+                layer.register_forward_pre_hook(_before_forward)
             if _after_load not in private.load_hooks_of(layer).values():
                 layer.register_load_state_dict_post_hook(_after_load)
+        self._save_spare()
 
-    def save(self) -> None:
-        self._saved = [_flat(group) for group in self._groups()]
+    def save(self, buffers: Sequence[Tensor]) -> None:
+        if self.layers and not self._layers_saved:
+            self._layers_saved, buffers = True, [*self._of_layers(), *buffers]
+        fresh = {id(buffer): buffer for buffer in buffers if id(buffer) not in self._saved}
+        if fresh:
+            self._saved.update(fresh)
+            self.taken.append(self._copy_of(list(fresh.values())))
 
-    def restore_if(self, skip: Tensor) -> None:
-        groups = self._groups()
-        now = [_flat(group) for group in groups]
-        if [flat.shape for flat in now] != [flat.shape for flat in self._saved] or any(
-            flat.is_meta for flat in self._saved
-        ):
-            self._saved = now  # the model was rebuilt, so there is nothing to go back to
-            return
-        self._saved = [
-            torch.where(skip.to(new.device), old.to(new), new)
-            for old, new in zip(self._saved, now, strict=True)
-        ]
-        for group, flat in zip(groups, self._saved, strict=True):
-            private.foreach("copy_")(group, flat.split([buffer.numel() for buffer in group]))
+    def end_step(self, skip: Tensor | None) -> None:
+        """`skip` is None if the step is known to have been taken."""
+        copies = self.taken if self._layers_saved or not self._spare else [*self.taken, self._spare]
+        if skip is not None:
+            # No forward has changed a layer that was frozen after the spare copy was made.
+            frozen = [] if self._layers_saved else self._of_layers(training=False)
+            as_they_are = Copy([bits_of(b) for b in frozen if id(b) in self._in_spare])
+            for before in copies:
+                before.put_back_if(skip)
+            as_they_are.put_back_if(skip)
+        needs_spare = not self._layers_saved
+        self._copies = {key: self._copies[key] for key in self._used}
+        self.taken, self._saved, self._used, self._layers_saved = [], set(), set(), False
+        self._spare = None
+        if needs_spare:
+            self._save_spare()
 
-    def _groups(self) -> list[list[Tensor]]:
-        groups = defaultdict(list)
-        for layer in self._layers:
-            for name in _NAMES:
-                if (buffer := private.buffers_of(layer).get(name)) is not None:
-                    groups[buffer.device, buffer.dtype].append(stored(buffer).view(-1))
-        return list(groups.values())
+    def after_load(self, layer: nn.Module) -> None:
+        if any(known is layer for known in self.layers):
+            self.taken, self._saved, self._layers_saved = [], set(), False
+            self._save_spare()
+
+    def _save_spare(self) -> None:
+        buffers = self._of_layers()
+        self._spare = self._copy_of(buffers) if buffers else None
+        self._in_spare = set(map(id, buffers))
+
+    def _of_layers(self, training: bool = True) -> list[Tensor]:
+        found = (
+            private.buffers_of(m).get(name)
+            for m in self.layers
+            if m.training == training
+            for name in _NAMES
+        )
+        return [buffer for buffer in found if buffer is not None and not buffer.is_meta]
+
+    def _copy_of(self, buffers: list[Tensor]) -> Copy:
+        key = tuple(map(id, buffers))
+        if buffers[0].device.type in ("cpu", "cuda", "xpu"):
+            plain = (b if type(b) is Tensor else stored(b) for b in buffers)
+            key += tuple(map(Tensor.data_ptr, plain))
+        self._used.add(key)
+        if key in self._copies:
+            self._copies[key][1].refresh()
+        else:
+            with torch.inference_mode(False):
+                self._copies[key] = buffers, Copy(list(map(bits_of, buffers)))
+        return self._copies[key][1]
 
 
-def _flat(group: list[Tensor]) -> Tensor:
-    return torch.cat(group).detach()
+def _before_forward(layer, args: tuple[Tensor]) -> None:  # type: ignore[no-untyped-def]
+    """A plain function that tracers see through, so the model can still be scripted and pickled."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript leaves out only this form)
+        if not torch.compiler.is_compiling():
+            _save_layers(layer)
+
+
+@torch.jit.unused
+def _save_layers(layer: Any) -> None:
+    trains = torch.is_grad_enabled() or engine.in_function_forward()
+    if layer.training and trains and not dispatch.is_tracing():
+        for keeper in _keepers:
+            if not keeper._layers_saved and any(known is layer for known in keeper.layers):
+                keeper.save([])
 
 
 def _after_load(layer: nn.Module, _: Any) -> None:
-    """A plain function, so that the model can still be copied and pickled."""
     for keeper in _keepers:
-        if keeper._layers and keeper._layers[-1] is layer:
-            keeper.save()
+        keeper.after_load(layer)

@@ -1,9 +1,11 @@
-"""Make an optimizer take a step, or leave everything as it was, as a flag on the device says."""
+"""Make an optimizer take a step, or leave everything as it was, as a flag on the device says.
 
-import contextlib
+The user's groups are never changed. A twin of the optimizer, which shares its state, steps with the
+options that a route needs. The user's hooks run once, around all of that.
+"""
+
 import copy
-import enum
-import inspect
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,97 +13,140 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from guarded.optim.clipping import multiply_
-from guarded.passes.readings import stored
+from guarded.compiler import private
+from guarded.optim.evidence import Flag
+from guarded.optim.routes import CAPTURABLE_DEVICES, KEPT_ON_THE_HOST, Router
+from guarded.optim.selecting import Copy, bits_of
+from guarded.records.verdict import LAZY_DEVICES, Verdict
 
-# The steps of torch's optimizers that read no tensor, given capturable=True where they have it.
-_NEVER_READ = {
-    *("Adadelta", "Adam", "Adamax", "ASGD", "Muon"),
-    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
-}
-_KEPT_ON_THE_HOST = ("step", "mu_product")  # by torch, unless capturable=True
-_CAPTURABLE_DEVICES = ("cuda", "xpu")
+_PIECES = 8  # an undone step copies about this share of the weights and state at a time
+_SMALLEST_PIECE = 2**22  # elements
 
 
-class Method(enum.Enum):
-    FOLD = "fold"  # the fused kernel clips and skips
-    UNDO = "undo"  # step, then select the old values back
-    WAIT = "wait"  # the host reads the flag
+class Updater:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer, self.router = optimizer, Router(optimizer)
+        self._bits: dict[int, tuple[Tensor, int, Tensor]] = {}  # by id: a tensor, where, its bits
+        # Counts on the host that a step has advanced, each with its value from before.
+        self._owed: list[tuple[Verdict, list[tuple[Tensor, Any]]]] = []
+
+    def fold(self, divisor: Tensor | None, skip: Tensor | None) -> None:
+        """The fused kernel divides the gradients, and does nothing if `skip` is 1."""
+        scale = None if divisor is None else divisor.float()
+        given = {"grad_scale": scale, "found_inf": None if skip is None else skip.float()}
+        if not self.router.is_fused:
+            Optimizer.profile_hook_step(functools.partial(_fold_in_twin, given))(self.optimizer)
+            return
+        vars(self.optimizer).update(given)
+        try:
+            self.optimizer.step()
+        finally:
+            del self.optimizer.grad_scale, self.optimizer.found_inf  # type: ignore[attr-defined]
+
+    def step_and_undo(self, skip: Tensor, verdict: Verdict) -> None:
+        self.repay(wait=skip.device.type in LAZY_DEVICES)
+        Optimizer.profile_hook_step(functools.partial(self._undone, skip, verdict))(self.optimizer)
+
+    def repay(self, wait: bool) -> None:
+        """Take back the counts that live on the host, for the skips that have become known."""
+        while self._owed and (wait or self._owed[0][0].arrived()):
+            verdict, counts = self._owed.pop(0)
+            for count, before in counts if verdict.values()[Flag.SKIP] else ():
+                count.sub_(1) if before is None else count.copy_(before)
+
+    def forget_state(self) -> None:
+        self._bits.clear()
+        self._owed.clear()
+        self.router.fitted.clear()
+
+    def _undone(self, skip: Tensor, verdict: Verdict, optimizer: Optimizer) -> None:
+        known, self._bits, counts = self._bits, {}, []
+
+        def bits(tensor: Tensor) -> Tensor:
+            if tensor.device.type in LAZY_DEVICES or hasattr(tensor, "placements"):
+                return bits_of(tensor)
+            found = known.get(id(tensor))
+            if found is None or found[1] != tensor.data_ptr():
+                found = tensor, tensor.data_ptr(), bits_of(tensor)
+            self._bits[id(tensor)] = found
+            return found[2]
+
+        for group in _pieces(optimizer):
+            weights, state = group["params"], []
+            for parameter in weights:
+                for key, value in optimizer.state.get(parameter, {}).items():
+                    if value.is_cpu and not parameter.is_cpu:
+                        counts.append((value, None if key == "step" else value.clone()))
+                    else:
+                        state.append(bits(value))
+            copies = [(Copy([*map(bits, weights), *state]), skip)]
+            if weights[0].device.type in CAPTURABLE_DEVICES and group.get("capturable") is False:
+                group["capturable"] = True
+                # With that, Adam computes 0 / 0 at a learning rate of 0, where no weight may move.
+                if isinstance(rate := group["lr"], Tensor) or rate == 0:
+                    still = (skip + (rate == 0)).clamp(max=1).reshape(())
+                    copies = [(Copy(list(map(bits, weights))), still), (Copy(state), skip)]
+            private.step_twin(optimizer, [group], {})
+            for before, flag in copies:
+                before.put_back_if(flag)
+            del copies, before
+        if counts:
+            self._owed.append((verdict, counts))
 
 
-def method_for(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Method:
-    """For a step on these parameters, which all have a gradient."""
-    step, groups = inspect.unwrap(type(optimizer).step), optimizer.param_groups
-    if not step.__module__.startswith("torch.optim") or len({p.is_cpu for p in parameters}) > 1:
-        return Method.WAIT
-    if all(group.get("fused") for group in groups):
-        return Method.FOLD
-    if step.__qualname__.partition(".")[0] not in _NEVER_READ:
-        return Method.WAIT
-    kind = parameters[0].device.type if parameters else "cpu"
-    counts_on_host = "capturable" in groups[0] and kind not in ("cpu", *_CAPTURABLE_DEVICES)
-    is_sparse = any(p.grad.layout != torch.strided for p in parameters)  # type: ignore[union-attr]
-    return Method.WAIT if counts_on_host or is_sparse else Method.UNDO
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    """Whether it computes the gradients itself, maybe several times a step, as LBFGS does."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty
-
-
-def creates_state(optimizer: Optimizer) -> bool:
-    """Whether the next step would add state, which no flag on the device could take back."""
-    state = optimizer.state
+def _fold_in_twin(given: dict[str, Any], optimizer: Optimizer) -> None:
+    groups = []
     for group in optimizer.param_groups:
-        if not (isinstance(optimizer, torch.optim.SGD) and group["momentum"] == 0):
-            for parameter in group["params"]:
-                if parameter.grad is not None and not state.get(parameter):
-                    return True
-    return False
+        is_plain = {torch.nn.Parameter, Tensor}.issuperset(map(type, group["params"]))
+        for part in [group["params"]] if is_plain else _by_mesh(group["params"]):
+            groups.append({**group, "params": part, "fused": True, "capturable": True})
+    private.step_twin(optimizer, groups, given)
 
 
-def fold(optimizer: Any, divisor: Tensor | None, skip: Tensor | None) -> None:
-    optimizer.grad_scale = None if divisor is None else divisor.float()
-    optimizer.found_inf = None if skip is None else skip.float()  # exactly 0 or 1
-    try:
-        optimizer.step()
-    finally:
-        del optimizer.grad_scale, optimizer.found_inf
+def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    parts: dict[Any, list[Tensor]] = {}
+    for parameter in parameters:
+        parts.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return list(parts.values())
 
 
-def scale(parameters: Sequence[Tensor], divisor: Tensor | None, skip: Tensor | None = None) -> None:
-    if divisor is not None:
-        factor = divisor.reciprocal().reshape(())
-        factor = factor if skip is None else factor.masked_fill(skip != 0, 1)
-        multiply_([p.grad for p in parameters if p.grad is not None], factor)
-
-
-def step_and_undo(optimizer: Optimizer, parameters: Sequence[Tensor], skip: Tensor) -> None:
-    with _counting_on_the_device(optimizer, parameters):
-        before = _mutable(optimizer, parameters)
-        saved = [tensor.clone() for tensor in before]
-        optimizer.step()
-        flags = {device: skip.to(device) for device in {tensor.device for tensor in saved}}
-        for tensor, old in zip(_mutable(optimizer, parameters), saved, strict=True):
-            torch.where(flags[old.device], old, tensor, out=tensor)
+def _pieces(optimizer: Optimizer) -> Iterator[dict[str, Any]]:
+    """Its groups, cut so that each holds a small share of the parameters with a gradient."""
+    groups = [(g, [p for p in g["params"] if p.grad is not None]) for g in optimizer.param_groups]
+    most = max(_SMALLEST_PIECE, sum(p.numel() for _, some in groups for p in some) // _PIECES)
+    for group, parameters in groups:
+        piece: list[Tensor] = []
+        size = 0
+        for parameter in parameters:
+            if piece and size + parameter.numel() > most:
+                yield {**group, "params": piece}
+                piece, size = [], 0
+            piece.append(parameter)
+            size += parameter.numel()
+        if piece:
+            yield {**group, "params": piece}
 
 
 def with_host_counts(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Put the counters that `step_and_undo` moved back where a bare optimizer keeps them."""
+    """Put the counts that a route has moved back where a bare optimizer keeps them."""
+    if "state" not in state_dict:
+        return state_dict
     state = dict(state_dict["state"])
-    for group in state_dict["param_groups"]:
+    for group in state_dict.get("param_groups", ()):
         if group.get("capturable") is False and not group.get("fused"):
             for index in state.keys() & group["params"]:
                 state[index] = {
-                    key: value.cpu() if key in _KEPT_ON_THE_HOST else value
+                    key: value.cpu()
+                    if key in KEPT_ON_THE_HOST and isinstance(value, Tensor)
+                    else value
                     for key, value in state[index].items()
                 }
     return {**state_dict, "state": state}
 
 
-def rollback_point(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Callable[[], None]:
+def rollback_point(optimizer: Optimizer) -> Callable[[], None]:
     """Copy the parameters and all state, and return what puts them back."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     values = [parameter.detach().clone() for parameter in parameters]
     state = {key: copy.deepcopy(value) for key, value in optimizer.state.items()}
 
@@ -112,29 +157,3 @@ def rollback_point(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Callab
         optimizer.state.update(state)
 
     return roll_back
-
-
-def _mutable(optimizer: Optimizer, parameters: Sequence[Tensor]) -> list[Tensor]:
-    state = optimizer.state
-    values = (value for parameter in parameters for value in state.get(parameter, {}).values())
-    return [stored(value) for value in (*parameters, *values) if isinstance(value, Tensor)]
-
-
-@contextlib.contextmanager
-def _counting_on_the_device(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
-    """A step count on the host could not be taken back without a wait."""
-    groups = []
-    if parameters and parameters[0].device.type in _CAPTURABLE_DEVICES:
-        groups = [group for group in optimizer.param_groups if group.get("capturable") is False]
-    for parameter in parameters if groups else ():
-        state = optimizer.state[parameter]
-        for key in _KEPT_ON_THE_HOST:
-            if key in state and state[key].is_cpu:
-                state[key] = state[key].to(parameter.device, non_blocking=True)
-    for group in groups:
-        group["capturable"] = True
-    try:
-        yield
-    finally:
-        for group in groups:
-            group["capturable"] = False

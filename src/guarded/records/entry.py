@@ -46,14 +46,14 @@ class Entry:
         self.thread, self.captured, float16 = first.call.step.thread, first.call.captured, False
         self.steps: dict[Step, None] = {}
         around: dict[Record, None] = {}
+        companions: list[Record] = []
         for record in reversed(self.records):
             self.steps[record.call.step] = None
             float16 |= record.program.uses_float16
-            for other in (record.forward or record).companions:
-                around[other] = None
+            companions += (record.forward or record).companions if self.backward else ()
             if record.forward is not None:
                 around[record.forward] = None
-        around.update(dict.fromkeys(self.records))
+        around.update(dict.fromkeys([*companions, *self.records]))
         self.around = list(around)  # with their forwards, in the order in which they ran
         setting = first.program.options.loss_scaling
         # Whether a loss scaler is taken to look after its overflowing gradients.

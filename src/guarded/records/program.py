@@ -45,6 +45,10 @@ class Program:
         nodes = list(self.gm.graph.nodes)
         self.inputs = [node for node in nodes if node.op == "placeholder"]
         self.updates_state = any(probe.role is Role.UPDATE for probe in self.probes)
+        updated = {
+            i: self.arguments[i] for i, _ in self.signature.updates if i < len(self.arguments)
+        }
+        self.updated_buffers = [i for i, a in updated.items() if a.is_state and not a.has_grad]
         self.probed_results = {p.subject for p in self.probes if p.role is Role.RESULT}
         outputs = pytree.tree_leaves(self.gm.graph.output_node().args)
         position = {node: index for index, node in reversed(list(enumerate(outputs)))}

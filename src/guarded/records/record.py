@@ -80,7 +80,7 @@ class Link(NamedTuple):
     from_caller: bool  # it was an argument of the outermost forward
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Record:
     """What every front end leaves of a run. Blame works out all else from it, after a fault."""
 

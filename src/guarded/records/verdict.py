@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+LAZY_DEVICES = ("lazy", "xla", "hpu")
 _HAVE_EVENTS = ("cuda", "xpu")
 _MOST_SIZES = 64
 VECTOR, _DEVICE = operator.attrgetter("vector"), operator.attrgetter("device")
@@ -101,7 +102,7 @@ class Verdict:
     def _take(self) -> None:
         with _lock:
             if self._values is None:
-                self._values = self._host.tolist()
+                self._values = (self._host if self._event else self._host.cpu()).tolist()
                 self._free.append((self._host, self._event))
 
 

@@ -101,7 +101,11 @@ def join(frame: FrameType | None, variables: dict[str, Any] | None, root: Any) -
 
 def given(call: Call, variables: dict[str, Any] | None) -> set[int]:
     """Only links ask for them, so they are looked for then."""
-    call.given = set(map(id, tensors_in(frames.arguments_in(variables)) if variables else ()))
+    call.given = set(
+        map(
+            id, tensors_in([*variables["args"], *variables["kwargs"].values()]) if variables else ()
+        )
+    )
     if variables:
         variables.get(_FIRST, call).given = call.given
     return call.given

@@ -13,13 +13,16 @@ from guarded.runtime import backward, calls, capture, fused_norms, pending
 def check() -> None:
     """Wait for the device, and raise the first fault that is pending.
 
-    Call it before saving a checkpoint and at the end of training. Any thread may call it.
+    Call it before saving a checkpoint and at the end of training. Any thread may call it. Once
+    it has returned, the weights and the state of every protected optimizer are finite.
 
     >>> guarded.check()
     """
     if verdict.is_capturing():
         raise RuntimeError("guarded.check() waits for the device: call it outside the capture")
     _act(wait=True)
+    for owner in () if engine.in_backward() else pending.live_owners():
+        owner.require_finite()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

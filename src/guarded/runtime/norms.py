@@ -13,7 +13,7 @@ from guarded.compiler import private
 from guarded.passes.readings import real_elements, widest_dtype
 from guarded.records.verdict import reads_at_once
 
-_NARROW = {torch.float32, torch.bfloat16, torch.float16}
+NARROW = {torch.float32, torch.bfloat16, torch.float16}
 _KIND = operator.attrgetter("device", "dtype", "layout")
 _SMALL = 2**16  # elements
 _ROW = 1024  # the CPU adds squares one after another, so longer rows lose digits
@@ -39,7 +39,7 @@ def norms_of(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tenso
     if (
         set(map(type, tensors)) == {Tensor}
         and set(map(_KIND, tensors)) == {(device, first.dtype, torch.strided)}
-        and first.dtype in _NARROW
+        and first.dtype in NARROW
     ):
         return _norms_of_alike(list(tensors), p).to(wide)
     groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]]
@@ -47,7 +47,7 @@ def norms_of(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tenso
     for index, tensor in enumerate(tensors):
         if (
             type(tensor) is not Tensor
-            or tensor.dtype not in _NARROW
+            or tensor.dtype not in NARROW
             or tensor.layout != torch.strided
         ):
             tensor = _elements(tensor, p)
@@ -92,7 +92,7 @@ def total_of(norms: Tensor, p: float, narrow: bool) -> Tensor:
 
 
 def are_narrow(tensors: Sequence[Tensor]) -> bool:
-    return {tensor.dtype for tensor in tensors} <= _NARROW
+    return {tensor.dtype for tensor in tensors} <= NARROW
 
 
 def _elements(tensor: Tensor, p: float) -> Tensor:
@@ -113,9 +113,9 @@ def _norms_of_alike(tensors: list[Tensor], p: float) -> Tensor:
         and not reads_at_once(first.device)
         and max(map(Tensor.numel, tensors)) <= _SMALL
     )
-    if first.dtype in _NARROW and as_on_a_gpu and p in (1, 2):
-        return torch.stack(private.foreach("norm")(tensors, p, dtype=torch.float64))
-    if first.dtype in _NARROW and first.is_cpu and p == 2:
+    if first.dtype in NARROW and as_on_a_gpu and p in (1, 2):
+        return torch.stack(private.foreach_norm(tensors, p, dtype=torch.float64))
+    if first.dtype in NARROW and first.is_cpu and p == 2:
         norms = _norms_by_rows(tensors)
         if _SMALLEST_SAFE_NORM < sum(norms.tolist()) < math.inf:  # on the CPU, a read is no wait
             return norms

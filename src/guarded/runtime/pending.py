@@ -26,9 +26,11 @@ class Owner(Protocol):
     """A protected optimizer. It sends the readings of the entries that it adopts with its step."""
 
     holdings: Any  # the `ids` of its parameters
+    buffers: Any  # can `save` those that a step is about to change
     open_step: Any  # can `adopt` an entry, and `notice_cleared_gradients`
 
     def settle(self, wait: bool, polls: bool = False) -> None: ...
+    def require_finite(self) -> None: ...
     def remaining_faults(self) -> Iterator[Fault]: ...
     def forget(self) -> None: ...
 
@@ -59,6 +61,13 @@ def notice_cleared_gradients(zeroed_too: bool = False) -> None:
     for reference in tuple(open_steps):
         if (owner := reference()) is not None:
             owner.open_step.notice_cleared_gradients(zeroed_too)
+
+
+def before_update(state: Sequence[Any], updated: Sequence[int]) -> None:
+    """A graph with these arguments is about to update some, which a skip must take back."""
+    for reference in owners:
+        if (owner := reference()) is not None and not owner.holdings.ids.isdisjoint(map(id, state)):
+            owner.buffers.save(list(map(state.__getitem__, updated)))
 
 
 def submit(entry: Entry) -> None:

@@ -1,0 +1,127 @@
+"""Choose how an optimizer's step can be skipped, from its options, weights and state."""
+
+import enum
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from guarded.compiler import private
+from guarded.optim import hazards
+
+# The steps of torch's optimizers that treat each parameter alone and read no tensor of the device,
+# given capturable=True where they have it.
+_NEVER_READ = {
+    *("Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "Muon"),
+    *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
+}
+_FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_MUST_BE_NUMBERS = ("weight_decay", "momentum", "dampening", "eps")
+
+KEPT_ON_THE_HOST = ("step", "mu_product")  # by torch, unless capturable=True
+CAPTURABLE_DEVICES = ("cuda", "xpu")
+
+
+class Route(enum.IntEnum):
+    """From the cheapest to the dearest."""
+
+    FOLD = 0  # a fused kernel clips and skips
+    UNDO = 1  # the step is taken, and then the old values are selected back
+    CREATE = 2  # the host reads the verdict, since no flag on the device could take new state back
+    WAIT = 3  # the host reads the verdict in every step
+    CHECK = 4  # and the result too, since the set-up can make a NaN from finite gradients
+
+
+class Router:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        step = inspect.unwrap(type(optimizer).step)
+        self.is_torchs = step.__module__.startswith("torch.optim.")
+        self.kind = step.__qualname__.partition(".")[0] if self.is_torchs else None
+        self.is_fused = False  # by the user's own choice, as of the last `choose`
+        # By id of a parameter: its step count, its gradient's strides, and the route that they fit.
+        self.fitted: dict[int, tuple[object, object, Route]] = {}
+
+    def choose(self, device: torch.device) -> Route:
+        """For a step whose verdict is on `device`."""
+        optimizer, kind, fitted = self._optimizer, self.kind, self.fitted
+        states, route, self.is_fused = optimizer.state, Route.FOLD, self.is_torchs
+        for group in optimizer.param_groups:
+            if not group.get("fused"):
+                self.is_fused = False
+                is_default = group.get("fused") is None and group.get("foreach") is None
+                options = *map(group.get, _MUST_BE_NUMBERS), *group.get("betas", ())
+                if kind not in _NEVER_READ or private.has_patched_step(optimizer):
+                    route = max(route, Route.WAIT)
+                elif kind not in ("Adam", "SGD") or not is_default or Tensor in map(type, options):
+                    route = max(route, Route.UNDO)
+            elif not self.is_torchs:
+                route = max(route, Route.WAIT)
+            has_state = kind != "SGD" or group["momentum"] != 0
+            eps = group.get("eps") if kind != "Muon" and not group.get("fused") else None
+            is_tiny = isinstance(eps, float | int) and eps < hazards.LEAST_FLOAT16
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is None:
+                    continue
+                if is_tiny and (eps == 0 or parameter.dtype is torch.float16):
+                    return Route.CHECK
+                state = states.get(parameter) if has_state else None
+                if gradient.layout is not torch.strided or parameter.is_cpu != (
+                    device.type == "cpu"
+                ):
+                    fit = Route.WAIT
+                elif has_state and not state:
+                    fit = Route.CREATE
+                elif route >= Route.WAIT or group.get("fused"):
+                    continue
+                else:
+                    known = fitted.get(id(parameter))
+                    mark = state.get("step", state) if state else None
+                    if not known or known[0] is not mark or known[1] != gradient.stride():
+                        known = fitted[id(parameter)] = self._fit(parameter, state or {}, group)
+                    fit = known[2]
+                if fit > route:
+                    route = fit
+        return route
+
+    def _fit(self, parameter: Any, state: dict[str, Any], group: Any) -> tuple[Any, Any, Route]:
+        device, gradient = parameter.device, parameter.grad
+        if device.type in CAPTURABLE_DEVICES and "capturable" in group:
+            # A step count on the host could not be taken back without a wait.
+            for key in state.keys() & KEPT_ON_THE_HOST:
+                state[key] = state[key].to(device, non_blocking=True)
+        is_plain = type(parameter) in (nn.Parameter, Tensor) and type(gradient) is Tensor
+        is_sharded = hasattr(parameter, "device_mesh")
+        tensors = [gradient, *(v for key, v in state.items() if key != "step")]
+        if not (is_plain or is_sharded) or not all(isinstance(t, Tensor) for t in tensors):
+            route = Route.WAIT
+        elif (
+            self.kind in ("Adam", "SGD")
+            and device.type in ("cpu", *CAPTURABLE_DEVICES)
+            and parameter.dtype in _FUSED_DTYPES
+            and state.get("step", torch.empty(0, dtype=torch.float32)).dtype is torch.float32
+            # A fused kernel walks through memory, so all must lie in it alike.
+            and all(_is_laid_out_like(tensor, parameter) for tensor in tensors)
+            # On a CPU, fused SGD leaves half-precision weights as they are.
+            and not (
+                self.kind == "SGD"
+                and (is_sharded or (parameter.is_cpu and parameter.dtype is not torch.float32))
+            )
+        ):
+            route = Route.FOLD
+        else:
+            route = Route.UNDO
+        return state.get("step", state) if state else None, gradient.stride(), route
+
+
+def _is_laid_out_like(tensor: Tensor, parameter: Tensor) -> bool:
+    steps = zip(parameter.shape, tensor.stride(), parameter.stride(), strict=True)
+    order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
+    return (
+        tensor.dtype is parameter.dtype
+        and getattr(tensor, "placements", None) == getattr(parameter, "placements", None)
+        and all(size == 1 or ours == theirs for size, ours, theirs in steps)
+        and (hasattr(parameter, "placements") or parameter.permute(order).is_contiguous())
+    )

@@ -1,0 +1,248 @@
+"""One step of a protected optimizer: decide, update by the cheapest safe route, and record."""
+
+import dataclasses
+import functools
+import inspect
+import operator
+import threading
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from guarded.compiler import frames, private
+from guarded.optim import updates
+from guarded.optim.clipping import multiply_
+from guarded.optim.decisions import Decision
+from guarded.optim.ledger import Ledger
+from guarded.optim.routes import Route
+from guarded.optim.rule import Scaling
+from guarded.optim.scalars import as_scalar
+from guarded.optim.settings import Settings
+from guarded.optim.several import Several
+from guarded.optim.updates import Updater
+from guarded.records import verdict
+from guarded.runtime import backward, pending
+
+_SCALED, _BACKWARD = operator.attrgetter("scaled"), operator.attrgetter("backward")
+_FIRST_STEPS = 3  # in which the set-up is looked at
+
+
+class _BadEvaluation(Exception):
+    """Leaves the step of an optimizer that calls the closure itself."""
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether it computes the gradients itself, maybe several times a step, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+class Stepper:
+    def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
+        self.optimizer, self.settings = optimizer, settings
+        members = optimizer.optimizers if isinstance(optimizer, Several) else [optimizer]
+        self.ledger = Ledger(optimizer, members, settings)
+        self.updaters = list(map(Updater, members))
+        self._needs_closure = needs_closure(optimizer)
+        # Of an optimizer from elsewhere, which may use a closure in its own way, as SAM does.
+        is_foreign = not isinstance(optimizer, Several) and not self.updaters[0].router.is_torchs
+        self._takes_closure = (
+            is_foreign and "closure" in inspect.signature(optimizer.step).parameters
+        )
+        self._evaluates_first = False  # it has been seen to call a closure once, before all else
+        self._steps = 0
+        self._had_graphs = False
+        self._warned: set[str] = set()
+
+    def step(self, closure: Any, scaler_says: dict[str, Any]) -> Any:
+        """`scaler_says` has the `found_inf` and `grad_scale` of a GradScaler that is calling."""
+        if self._steps < _FIRST_STEPS:
+            self._look_at_the_set_up()
+        ledger, loss, decision = self.ledger, None, None
+        if self._needs_closure or (closure is not None and self._takes_closure):
+            loss, decision = self._step_with_evaluations(closure, scaler_says)
+            if decision is None and self._needs_closure:
+                return loss
+        if decision is None and closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # A thread that checks the weights must not see an update that is about to be undone.
+        with ledger.lock, torch.no_grad():
+            if decision is None:
+                decision = self._decide(scaler_says)
+                self._update(decision)
+            ledger.add(decision)
+        if any(map(_BACKWARD, decision.taken.entries)):
+            self._had_graphs = True
+        elif self._had_graphs and decision.parameters:
+            self._warn_once(
+                "no guarded graph ran in this step, but one did before. Past its recompile limit "
+                "torch.compile runs eagerly, and a CUDA graph must hold the optimizer's step too. "
+                "Bad gradients are still skipped, but not blamed"
+            )
+        if not decision.captured:
+            ledger.settle(wait=False)
+            pending.safe_point(threading.get_ident())
+        return loss
+
+    def _look_at_the_set_up(self) -> None:
+        if not self._steps:
+            self.ledger.search.note_start(self.ledger.holdings.refresh())
+            self.ledger.open_log()
+        self._steps += 1
+        for updater in self.updaters:
+            private.mark_stepped(updater.optimizer)
+        if frames.outermost_compiled_call() is not None:
+            self._warn_once(
+                "torch.compile does not compile a protected step, which keeps its own books. It "
+                "runs eagerly, with a fused kernel where the optimizer has one"
+            )
+
+    def _decide(self, scaler_says: dict[str, Any]) -> Decision:
+        if backward.unfinished:
+            backward.close_abandoned()
+        captured, scaler = verdict.is_capturing(), self.settings.scaler
+        taken = self.ledger.open_step.take(captured)
+        if (found := scaler_says.get("found_inf")) is not None:
+            scale = in_gradients = scaler_says.get("grad_scale")
+            if scale is None and scaler is not None:
+                scale = scaler.scale(torch.ones_like(found, dtype=torch.float32))
+            given = (in_gradients, scale, found)
+            scaling = Scaling(True, *(s if s is None else as_scalar(s) for s in given))
+        else:
+            scaling = Scaling(
+                any(map(_SCALED, taken.entries)) if scaler is None else scaler.is_enabled()
+            )
+        return self.ledger.decider.decide(self.settings, taken, scaling, captured)
+
+    def _update(self, decision: Decision) -> None:
+        skip: Any = decision.ruling.skip
+        divisor, routes = decision.ruling.divisor, []
+        for updater in self.updaters:
+            routes.append(updater.router.choose(skip.device))
+        dearest, at_once = max(routes), skip.is_cpu and verdict.clock is None
+        if at_once or dearest >= Route.CREATE:
+            if not at_once:
+                self._own_up_to_waiting(decision, routes)
+            outcome, skip = decision.outcome(), None
+            if outcome.skip:
+                return
+            if outcome.over == 1 and decision.scaling.in_gradients is None:
+                divisor = None
+            elif outcome.over > 1e30 or dearest >= Route.WAIT:  # too much for a fused kernel
+                _divide(decision.parameters, divisor)
+                divisor = None
+        if len(routes) > 1 and private.has_step_hooks(self.optimizer):
+            hooked = Optimizer.profile_hook_step(
+                lambda _: self._take(decision, routes, divisor, skip)
+            )
+            hooked(self.optimizer)
+        else:
+            self._take(decision, routes, divisor, skip)
+
+    def _take(self, decision: Decision, routes: list[Route], divisor: Any, skip: Any) -> None:
+        """`skip` is None if the step is known to be good."""
+        if Route.CHECK in routes:
+            self._take_and_check(decision, routes)
+        for updater, route in zip(self.updaters, routes, strict=True):
+            if route is Route.FOLD or (route is Route.CREATE and updater.router.is_fused):
+                updater.fold(divisor, skip)
+            elif route is not Route.CHECK:
+                groups = updater.optimizer.param_groups
+                _divide([p for group in groups for p in group["params"]], divisor, skip)
+                if skip is None:
+                    updater.repay(wait=True)
+                    updater.optimizer.step()
+                else:
+                    updater.step_and_undo(skip, decision.verdict)
+
+    def _take_and_check(self, decision: Decision, routes: list[Route]) -> None:
+        """Such a fault lies in the set-up and would come back, so it is raised, not skipped."""
+        risky = [
+            u.optimizer for u, r in zip(self.updaters, routes, strict=True) if r is Route.CHECK
+        ]
+        ledger, ways_back = self.ledger, list(map(updates.rollback_point, risky))
+
+        def step_and_check(left: list[Optimizer], optimizer: Optimizer) -> None:
+            private.step_without_hooks(optimizer)
+            if left:  # inside, so that no hook runs before all have been checked
+                Optimizer.profile_hook_step(functools.partial(step_and_check, left[1:]))(left[0])
+            elif (found := ledger.search_after_update(decision)) is not None:
+                for roll_back in ways_back:
+                    roll_back()
+                ledger.refuse(decision, dataclasses.replace(found, exact=True))
+
+        Optimizer.profile_hook_step(functools.partial(step_and_check, risky[1:]))(risky[0])
+
+    def _step_with_evaluations(self, closure: Any, scaler_says: Any) -> tuple[Any, Decision | None]:
+        """Judge and clip each evaluation. One that is bad takes the whole step back."""
+        if closure is None:
+            raise TypeError(f"{type(self.optimizer).__name__}.step needs a closure")
+        roll_back = None if self._evaluates_first else updates.rollback_point(self.optimizer)
+        parameters = self.ledger.holdings.refresh()
+        versions = list(map(private.version_of, parameters))
+        losses: list[Any] = []
+        decisions: list[Decision] = []
+
+        def evaluate() -> Any:
+            is_first = not losses and versions == list(map(private.version_of, parameters))
+            self._evaluates_first = is_first and self._evaluates_first
+            firsts.append(is_first)
+            losses.append(closure())
+            with torch.no_grad():
+                decision = self._decide(scaler_says)
+                decision.taken.entries[:0] = decisions.pop().taken.entries if decisions else []
+                decisions.append(decision)
+                if not verdict.reads_at_once(decision.ruling.skip.device):
+                    self._own_up_to_waiting(decision, [Route.WAIT])
+                if decision.outcome().skip:
+                    raise _BadEvaluation
+                _divide(decision.parameters, decision.ruling.divisor)
+            return losses[-1]
+
+        firsts: list[bool] = []
+        try:
+            loss = self.optimizer.step(evaluate)
+            self._evaluates_first = firsts == [True] and not self._needs_closure
+        except _BadEvaluation:
+            loss = losses[0]
+            if roll_back is not None:
+                roll_back()
+        if not decisions and not self._needs_closure:  # it ignores closures, so stepped unjudged
+            self._takes_closure = False
+            if roll_back is not None:
+                roll_back()
+        return loss, decisions[0] if decisions else None
+
+    def _own_up_to_waiting(self, decision: Decision, routes: list[Route]) -> None:
+        name = type(self.updaters[routes.index(max(routes))].optimizer).__name__
+        if decision.captured:
+            raise RuntimeError(
+                f"this step of {name} makes the host wait, so it cannot be captured; use one of "
+                "torch's optimizers, and step it once before the capture"
+            )
+        if max(routes) is Route.CHECK:
+            self._warn_once(
+                f"{name}'s eps is 0 in the dtype of its weights, so the host waits in each step, "
+                "and the weights and state are copied and checked; raise eps, or use float32"
+            )
+        elif max(routes) is Route.WAIT:
+            self._warn_once(
+                f"the host waits for the device in each step of this {name}, "
+                "whose update cannot be skipped on the device"
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"guarded.protect: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _divide(parameters: list[Tensor], divisor: Tensor | None, skip: Tensor | None = None) -> None:
+    if divisor is not None:
+        factor = divisor.reciprocal().reshape(())
+        factor = factor if skip is None else factor.masked_fill(skip != 0, 1)
+        multiply_([p.grad for p in parameters if p.grad is not None], factor)
