@@ -12,6 +12,10 @@ SECTIONS = {
     "steps": steps.run,
     "optimizer": protect.run,
     "protect": protect.run,
+    "default": protect.run,
+    "blocks": protect.run,
+    "captured": protect.run,
+    "routes": protect.run,
     "host": host.run,
     "memory": memory.run,
     "fault": fault.run,
@@ -21,8 +25,26 @@ SECTIONS = {
 
 # The seconds that a job measures for, unless it is precise sooner or the budget is short.
 _SECONDS = {
-    "cpu": {"steps": 110, "optimizer": 20, "protect": 90, "host": 5, "scaling": 10, "compile": 25},
-    "cuda": {"steps": 6, "optimizer": 3, "protect": 4, "host": 2, "scaling": 2, "compile": 10},
+    "cpu": {
+        "steps": 110,
+        "optimizer": 20,
+        "protect": 90,
+        "default": 90,
+        "blocks": 90,
+        "routes": 12,
+        "host": 5,
+        "scaling": 10,
+        "compile": 25,
+    },
+    "cuda": {
+        "steps": 6,
+        "optimizer": 3,
+        "protect": 4,
+        "routes": 1,
+        "host": 2,
+        "scaling": 2,
+        "compile": 10,
+    },
 }
 _SHARES = {"distilgpt2": 2.5, "mlp": 0.1, "recommender": 0.4, "pointwise": 0.4, "inference": 0.6}
 
@@ -49,22 +71,26 @@ def _of_section(
     template: Job, section: str, chosen: Sequence[str] | None, modes: Sequence[str | None]
 ) -> Iterator[Job]:
     models = chosen or ["gpt"]
+    trained = [name for name in models if name != "inference"]
     workloads, variants = {
         "steps": (chosen or list(WORKLOADS), template.variants),
-        "optimizer": (["dense"], protect.VARIANTS),
-        "protect": ([name for name in models if name != "inference"], protect.VARIANTS),
+        "optimizer": (["dense"], ()),
+        "routes": (list(protect.OPTIMIZERS), ()),
+        **dict.fromkeys(("protect", "default", "blocks"), (trained, ())),
+        "captured": (trained if template.device == "cuda" else [], ()),
         "host": (list(host.GRAPH_CALLS), host.VARIANTS),
         "memory": (models, memory.VARIANTS),
         "fault": (["gpt"], fault.VARIANTS),
         "scaling": (["layers", "parameters", "nodes"], scaling.VARIANTS),
         "compile": (models, compile.VARIANTS),
     }[section]
+    variants = protect.VARIANTS.get(section, variants)
     for workload in workloads:
         job = dataclasses.replace(template, section=section, workload=workload, variants=variants)
         if section == "compile":
             for cache in ("cold", "warm"):
                 yield from (dataclasses.replace(job, variants=(v,), cache=cache) for v in variants)
-        elif section in ("steps", "protect"):
+        elif section in ("steps", "protect", "default"):
             yield from (dataclasses.replace(job, mode=mode) for mode in modes)
         else:
             yield job

@@ -1,18 +1,28 @@
 """The headline figures, beside the targets of the project."""
 
+import math
 import statistics
 from collections.abc import Iterator
 
 from benchmarks.results import Results, Row, select
 
 HOST_BOUND = "mlp"  # it shows the cost of a call, not of a model, and stays out of the means
+_SHORT_MS = 4  # so does any step that is shorter, and each is reported by itself
 
 
 def headlines(results: Results) -> Iterator[Row]:
     """Each figure names the workloads behind it, since a run may have only some of them."""
     default_target = 1.02 if results["setting"]["device"] == "cuda" else 1.015
     mean = statistics.geometric_mean
+    plain = select(results, "steps", variant="plain")
+    short = {(row["workload"], row["mode"]) for row in plain if row.get("ms", math.inf) < _SHORT_MS}
     for mode in dict.fromkeys(row["mode"] for row in results["rows"]):
+        for row in select(results, "steps", mode=mode, variant="standard"):
+            if (row["workload"], mode) in short and "ratio" in row:
+                name = ", ".join(
+                    filter(None, (f"default level, a step under {_SHORT_MS} ms", mode))
+                )
+                yield _headline(name, row["ratio"][0], None, [row])
         for name, section, variant, measure, combine, target in (
             ("plain against plain, geometric mean", "steps", "again", "ratio", mean, None),
             ("default level, geometric mean", "steps", "standard", "ratio", mean, default_target),
@@ -22,6 +32,10 @@ def headlines(results: Results) -> Iterator[Row]:
             ("protected optimizer", "optimizer", "protected", "ratio", max, 0.80),
             ("protected optimizer, reuse_norm", "optimizer", "reuse_norm", "ratio", max, 0.62),
             ("whole protected step", "protect", "protected", "ratio", max, 1.00),
+            ("whole protected step, AdamW()", "default", "protected", "ratio", max, 1.00),
+            ("whole protected step, by blocks", "blocks", "protected", "ratio", max, 1.01),
+            ("guard alone, by blocks", "blocks", "guard", "ratio", max, 1.02),
+            ("whole protected step, captured", "captured", "protected", "ratio", max, 1.01),
             ("host µs per graph call", "host", "standard", "per_call_us", max, 20),
             ("peak memory, worst", "steps", "standard", "peak", max, 1.02),
             ("peak memory, verdicts held back", "steps", "standard", "peak_late", max, 1.02),
@@ -34,6 +48,7 @@ def headlines(results: Results) -> Iterator[Row]:
                 for row in select(results, section, mode=mode)
                 if variant in (None, row["variant"])
                 and measure in row
+                and (row["workload"], mode) not in short
                 and row["workload"] != HOST_BOUND
                 and row.get("exact", True)
             ]

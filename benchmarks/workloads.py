@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib
 import importlib.util
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -150,10 +149,6 @@ WORKLOADS: dict[str, tuple[Any, ...]] = {
     "inference": (inference, (2, 16, 2, 8, 32), (4, 256, 8, 128, 1024), (4, 1024, 32, 1024, 8192)),
 }
 
-# Without CUDA graphs, a batch must be this many times larger (else 3) for the GPU to be what limits
-# the step, and not the host that launches its kernels. The MLP shows the other case.
-_WITHOUT_CUDA_GRAPHS = {"recommender": 6, "inference": 1, "mlp": 1}
-
 
 def _import_file(file: str) -> Any:
     """As a real module, since Dynamo imports by name the modules that it traces."""
@@ -182,12 +177,7 @@ def load(job: Job) -> Workload:
     torch.manual_seed(0)
     if job.workload in WORKLOADS:
         build, *sizes = WORKLOADS[job.workload]
-        size = dict(
-            zip(inspect.signature(build).parameters, sizes[SIZES.index(job.size)], strict=True)
-        )
-        if job.size == "cuda" and job.mode is None:
-            size["batch"] *= _WITHOUT_CUDA_GRAPHS.get(job.workload, 3)
-        return build(**size).on(job.device)
+        return build(*sizes[SIZES.index(job.size)]).on(job.device)
     parts = builder_of(job.workload)()
     if not (isinstance(parts, tuple) and len(parts) in (2, 3) and isinstance(parts[0], nn.Module)):
         raise TypeError(

@@ -38,7 +38,7 @@ def main() -> None:
     model = Encoder()
     fully_shard(model, mesh=init_device_mesh(device, (size,)))
     model.compile(backend="guarded", options={"guarded.inner": inner})
-    optimizer = guarded.protect(torch.optim.AdamW(model.parameters(), 0.01, fused=True), 1.0)
+    optimizer = guarded.protect(torch.optim.AdamW(model.parameters(), 0.01), 1.0)
 
     torch.manual_seed(rank)
     for step in range(8):

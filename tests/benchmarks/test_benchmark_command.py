@@ -105,3 +105,14 @@ def test_bad_flags_are_refused_before_any_work(flags, message, capsys, tmp_path)
         main([*flags, "--json", str(tmp_path / "out.json")])
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out.json").exists()
+
+
+def test_the_summary_reports_a_short_step_apart(tmp_path):
+    rows = [
+        ("steps", workload, variant, {"ms": ms, "ratio": [ratio] * 3})
+        for workload, ms, added in (("gpt", 14, 0.01), ("recommender", 2, 0.5))
+        for variant, ratio in (("plain", 1), ("standard", 1 + added))
+    ]
+    figures = {row["figure"]: row["value"] for row in summary.headlines(saved(tmp_path, *rows))}
+    assert figures["default level, worst"] == 1.01
+    assert figures["default level, a step under 4 ms"] == 1.5

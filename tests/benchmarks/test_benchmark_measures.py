@@ -121,6 +121,17 @@ def test_protected_optimizers_are_seen_to_skip(section, workload, monkeypatch):
     assert rows["reuse_norm"]["verified"]
 
 
+@pytest.mark.parametrize(
+    ("section", "workload", "variant"),
+    [("default", "mlp", "guard"), ("blocks", "mlp", "guard"), ("routes", "Muon", "late")],
+)
+def test_the_other_protected_set_ups(section, workload, variant, monkeypatch):
+    rows = run_section(section, workload, monkeypatch)
+    assert set(rows) == {"stock", "protected", variant}
+    assert rows["protected"]["verified"]
+    assert rows[variant]["peak"] > 0
+
+
 def test_memory_by_blocks(monkeypatch):
     row = run_section("memory", "mlp", monkeypatch)["standard"]
     assert row["verified"]

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from support import compiled, source_of
 from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -272,3 +274,59 @@ def odd_layouts(rank):
 
 def test_odd_layouts_are_right_or_asked_about(ranks):
     ranks[4].run(odd_layouts)
+
+
+def uneven_inputs(rank, how, late):
+    ledger._LAG_ON_CPU = 2 if late else 0
+    model = DistributedDataParallel(Net())
+    forward, optimizer = (
+        compiled(model),
+        guarded.protect(torch.optim.AdamW(model.parameters()), 0.1),
+    )
+    joined = Join([model]) if how == "Join" else model.join()
+    with joined, held_back(1 + rank) if late else contextlib.nullcontext():
+        for step in range(3 + 2 * rank):
+            optimizer.zero_grad()
+            is_bad = (rank, step) in ((0, 1), (1, 3))
+            forward(data(step + rank), torch.full((2,), -1.0 if is_bad else 1.0)).backward()
+            optimizer.step()
+    guarded.check()
+    weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    assert weights.isfinite().all()
+    return optimizer.stats.skipped, optimizer.last_fault.op, weights.tolist()
+
+
+@pytest.mark.parametrize(("how", "late"), [("Join", False), ("model.join", True)])
+def test_ranks_with_uneven_inputs_join_and_still_skip_together(ranks, how, late):
+    first, second = ranks[2].run(uneven_inputs, how, late)
+    assert (first[:2], second[:2]) == ((1, "sqrt"), (2, "sqrt"))
+    assert first[2] == second[2]
+
+
+def join_beside_stages(rank):
+    model = DistributedDataParallel(Net(), process_group=mesh("pp", "dp")["dp"].get_group())
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()), process_group=dist.group.WORLD)
+    with pytest.raises(RuntimeError, match="cannot be used with Join"), Join([model]):  # noqa: PT012
+        model(data(0), torch.ones(2)).backward()
+        optimizer.step()
+
+
+def test_a_join_that_cannot_work_is_refused_on_every_rank(ranks):
+    ranks[4].run(join_beside_stages)
+
+
+def state_dict_on_one_rank(rank):
+    ledger._LAG_ON_CPU = 0
+    model = DistributedDataParallel(Net())
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 0.1), 1.0)
+    for step in range(3):
+        model(data(step), torch.ones(2)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if rank == 0:
+            get_optimizer_state_dict(model, optimizer)  # which steps an optimizer without state
+    return optimizer.stats.steps
+
+
+def test_the_checkpoint_helpers_may_run_on_one_rank(ranks):
+    assert ranks[2].run(state_dict_on_one_rank) == [3, 3]

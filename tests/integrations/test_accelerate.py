@@ -8,7 +8,7 @@ import torch
 
 import guarded
 
-pytest.importorskip("accelerate")
+accelerate = pytest.importorskip("accelerate")
 events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
 PAGE = Path(__file__).parents[2] / "docs" / "accelerate.md"
@@ -43,3 +43,24 @@ def test_the_documented_loop(tmp_path, monkeypatch):
     accelerator.prepare(model, protected)
     accelerator.load_state("checkpoint")
     assert (protected.stats.steps, protected.stats.skipped) == (8, 1)
+
+
+@pytest.mark.parametrize("protects_first", [True, False])
+def test_it_may_be_protected_before_or_after_prepare(protects_first):
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = torch.nn.Linear(2, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    if protects_first:
+        protected = guarded.protect(optimizer, 1.0)
+        model, optimizer = accelerator.prepare(model, protected)
+    else:
+        model, optimizer = accelerator.prepare(model, optimizer)
+        protected = optimizer = guarded.protect(optimizer, 1.0)
+    for x in ([30.0, 0.0], [0.0, 40.0], [torch.nan, 0.0], [1.0, 1.0]):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(torch.tensor(x)).sum())
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(model.weight.data, torch.tensor([[-0.6, -0.8]]))
+    assert (protected.stats.steps, optimizer.state_dict()["guarded"]["skipped"]) == (2, 1)

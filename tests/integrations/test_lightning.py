@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -186,3 +187,28 @@ def test_the_metrics_reach_tensorboard(tmp_path):
     assert norms == pytest.approx(model.norms_seen, nan_ok=True)
     assert math.isnan(board.Scalars("loss")[1].value)
     assert list(monitor.lrs) == ["lr-Adam"]
+
+
+def test_an_overflow_that_is_clipped_by_value_is_still_skipped():
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    options = {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value", "plugins": [plugin]}
+    callback = guard()
+    model = fit(Regression(), batches(3), callback, **options)
+    assert_same_weights(model, Regression(), rtol=0, atol=0)
+    assert (callback.protected_optimizers[0].stats.skipped, scaler.get_scale()) == (3, 2.0**27)
+
+
+@pytest.mark.parametrize("kind", [Regression, Manual])
+def test_a_copy_made_during_a_fit_runs_its_own_weights(kind):
+    class Copies(pl.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            self.twin = copy.deepcopy(module, {id(trainer): None})
+
+    copies, rows = Copies(), torch.ones(2, 5)
+    model = fit(kind(), batches(1), guard(), copies)
+    assert torch.equal(copies.twin.net(rows[:, :4]), kind().net(rows[:, :4]))
+    assert not torch.equal(copies.twin.net(rows[:, :4]), model.net(rows[:, :4]))
+    if kind is Regression:
+        copies.twin.training_step(rows).backward()
+        assert copies.twin.net[0].weight.grad is not None

@@ -1,7 +1,10 @@
-"""Each trainer fine-tunes distilgpt2 through a batch that has no label."""
+"""Fine-tune the real distilgpt2: in each trainer through a batch with no label, and by hand."""
+
+from pydoc_data.topics import topics
 
 import pytest
 import torch
+from support import source_of
 
 import guarded
 
@@ -88,3 +91,38 @@ def test_a_batch_without_labels_is_skipped_and_blamed(model, tmp_path, train):
     assert fault.file.endswith("loss_utils.py")
     assert weight.isfinite().all()
     assert not torch.equal(weight, before)
+
+
+class Faulty(torch.nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.activation = activation
+        self.register_buffer("gain", torch.ones(()))
+
+    def forward(self, x):
+        size = torch.sqrt((x.square() + 1) * self.gain)
+        return self.activation(x) + 0 * size
+
+
+def test_real_text_with_late_verdicts_is_silent_until_a_fault_is_planted(model, caplog):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    ids = tokenizer(topics["exceptions"] + topics["naming"], return_tensors="pt").input_ids
+    mlp = model.transformer.h[-1].mlp
+    mlp.act, weight = Faulty(mlp.act), mlp.c_fc.weight
+    forward, optimizer = torch.compile(model, backend=BACKEND), guarded.protect(adam(model), 1.0)
+    with guarded.testing.held_back(2) as clock:
+        for step, rows in enumerate(ids[0, : 8 * 16].view(8, 1, 16)):
+            mlp.act.gain = torch.tensor(-1.0 if step == 5 else 1.0)
+            before = weight.detach().clone()
+            optimizer.zero_grad()
+            forward(input_ids=rows, labels=rows).loss.backward()
+            optimizer.step()
+            clock.tick()
+            assert torch.equal(weight, before) == (step == 5)
+            assert (optimizer.last_fault is None) == (step < 7)
+        assert clock.waits == 1  # in the step that creates the state
+    guarded.check()
+    fault = optimizer.last_fault
+    assert (fault.step, fault.op, fault.module) == (5, "sqrt", "transformer.h.5.mlp.act"), fault
+    assert "torch.sqrt" in source_of(fault)
+    assert len([record for record in caplog.records if record.name == "guarded"]) == 1

@@ -101,12 +101,16 @@ def test_check_finds_an_overflow_that_nothing_announced_and_keeps_finding_it(mak
         )
 
 
-def test_a_weight_that_was_loaded_non_finite_is_not_put_down_to_the_optimizer():
+@pytest.mark.parametrize("how", ["loaded", "through .data"])
+def test_a_weight_that_was_set_non_finite_is_not_put_down_to_the_optimizer(how):
     model = nn.Linear(2, 1)
     optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model)
     model(torch.ones(2)).backward()
     optimizer.step()
-    model.load_state_dict({**model.state_dict(), "bias": torch.tensor([math.nan])})
+    if how == "loaded":
+        model.load_state_dict({**model.state_dict(), "bias": torch.tensor([math.inf])})
+    else:
+        model.bias.data.fill_(math.nan)
     fault = fault_of(lambda: None)
     assert (fault.phase, fault.tensor) == ("parameter", "bias")
 

@@ -1,6 +1,5 @@
 """What a healthy step asks of the host when verdicts are late: counts, so no timing is needed."""
 
-import gc
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import guarded
+from guarded.runtime import pending
 from guarded.testing import held_back
 
 PACKAGE = str(Path(guarded.__file__).parent)
@@ -47,7 +47,6 @@ class OwnOperators(TorchDispatchMode):
 
 
 def work(blocks, make):
-    gc.collect()  # the optimizers of other tests would be asked too
     model = nn.Sequential(nn.Embedding(4, 8), *(Block() for _ in range(blocks)), nn.Linear(8, 4))
     for block in model[1:-1]:
         block.compile(backend=guarded.backend(inner="aot_eager"))
@@ -87,10 +86,12 @@ def work(blocks, make):
     ],
     ids=["fused", "AdamW", "SGD"],
 )
-def test_a_step_and_each_further_block_stay_within_their_counts(make):
+def test_a_step_and_each_further_block_stay_within_their_counts(make, monkeypatch):
+    monkeypatch.setattr(pending, "owners", ())  # those of other tests would be asked too
     calls, operators = work(1, make)
     assert 0 < len(calls) <= 80, calls
     assert 0 < len(operators) <= 16, operators
+    monkeypatch.setattr(pending, "owners", ())
     more_calls, more_operators = work(5, make)
     assert len(more_calls) - len(calls) <= 4 * 12, more_calls
     assert more_operators == operators

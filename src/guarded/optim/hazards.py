@@ -76,7 +76,9 @@ class Search:
             if math.isfinite(norm) or (key is None and math.isinf(norm) and math.isinf(before)):
                 continue
             name = names().get(id(parameter), "a parameter")
-            if key is None and (id(parameter) not in updated or not math.isfinite(before)):
+            is_ours = id(parameter) in updated and math.isfinite(before)
+            is_ours &= math.isinf(norm) or _can_make_nan(optimizer, group, parameter)
+            if key is None and not is_ours:
                 why = "no update wrote it; check initialisation, loading and code that sets weights"
                 return Finding("parameter", kind_of(norm), tensor=name, exact=True, why=why)
             reached = "the weight" if key is None else f"the state `{key}`"
@@ -123,6 +125,13 @@ def _read(norms: _Norms) -> list[float]:
     return [value for _, value in sorted(itertools.chain(*pairs))]
 
 
+def _can_make_nan(optimizer: Optimizer, group: Any, parameter: Tensor) -> bool:
+    """In a weight whose state is finite. A write through `.data` leaves no other trace."""
+    is_plain = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+    is_safe = group.get("eps") != 0 and parameter.dtype is not torch.float16
+    return not (is_plain and is_safe and math.isfinite(group["lr"]))
+
+
 def _cure(optimizer: Optimizer, group: Any, parameter: Tensor, key: str | None) -> str:
     name, eps = type(optimizer).__name__, group.get("eps")
     if key is not None:
@@ -134,4 +143,4 @@ def _cure(optimizer: Optimizer, group: Any, parameter: Tensor, key: str | None) 
             f"{name}'s eps of {eps:g} is 0 in float16; keep the weights in float32 and use "
             "autocast, or use bfloat16, or set eps=1e-4"
         )
-    return "the update overflowed, unless it was written through `.data`; lower the learning rate"
+    return "the update overflowed, unless it was written through `.data`; check the learning rate"
