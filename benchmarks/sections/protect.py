@@ -41,7 +41,7 @@ _MAX_NORM = 1e-3  # so that every step is clipped: a CPU saves work on one that 
 
 # For the optimizer alone: layers, width and batch. 25M parameters on a CPU, 101M on a GPU.
 _SIZES = {"tiny": (2, 8, 4), "cpu": (24, 1024, 4), "cuda": (24, 2048, 8192)}
-_FOR_MUON_ON_A_CPU = (24, 256, 4)  # its products in bfloat16 would take minutes
+_FOR_MUON_ON_A_CPU = (24, 64, 4)  # its products in bfloat16 would take minutes
 
 
 def run(job: Job, line: Line) -> None:

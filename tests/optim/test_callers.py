@@ -68,9 +68,10 @@ def test_gradients_and_state_that_lie_otherwise_in_memory_are_not_mixed_up(deliv
     torch.testing.assert_close(ours, theirs)
 
 
-def test_an_undone_step_copies_a_piece_at_a_time(monkeypatch):
+@pytest.mark.parametrize("size", [4, 2**18])
+def test_an_undone_step_copies_a_piece_at_a_time(monkeypatch, size):
     monkeypatch.setattr("guarded.optim.updates._SMALLEST_PIECE", 1)
-    weights = [nn.Parameter(torch.ones(4)) for _ in range(16)]
+    weights = [nn.Parameter(torch.ones(size)) for _ in range(16)]
     optimizer = guarded.protect(torch.optim.RMSprop(weights))
     with held_back(1000):
         step(optimizer, 1.0)

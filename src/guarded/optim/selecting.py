@@ -10,6 +10,7 @@ from guarded.compiler import private
 from guarded.passes.readings import stored
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LARGE = 2**18  # elements; from here on, passes over memory cost more than launches
 _HAVE_FOREACH = ("cpu", "cuda", "xpu")
 
 
@@ -30,7 +31,7 @@ class Copy:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         groups = defaultdict(list)
         for tensor in tensors:
-            groups[tensor.device, tensor.dtype].append(tensor)
+            groups[tensor.device, tensor.dtype, tensor.numel() >= _LARGE].append(tensor)
         self._live = list(groups.values())
         self._old = [
             private.foreach_mul(live, 1) if _has_foreach(live) else [t.clone() for t in live]
@@ -48,6 +49,11 @@ class Copy:
     def put_back_if(self, flag: Tensor) -> None:
         """`flag` is 0-dim and exactly 0 or 1. This uses the copy up."""
         for live, old in zip(self._live, self._old, strict=True):
+            if _has_foreach(live) and live[0].numel() >= _LARGE:
+                back = flag.to(live[0].device, torch.bool)
+                for tensor, value in zip(live, old, strict=True):
+                    torch.where(back, value, tensor, out=tensor)
+                continue
             if _has_foreach(live):
                 back = flag.to(live[0].device, live[0].dtype)
                 private.foreach_mul_(old, back)

@@ -20,7 +20,7 @@ from guarded.optim.selecting import Copy, bits_of
 from guarded.records.verdict import LAZY_DEVICES, Verdict
 
 _PIECES = 8  # an undone step copies about this share of the weights and state at a time
-_SMALLEST_PIECE = 2**22  # elements
+_SMALLEST_PIECE = 2**20  # elements
 
 
 class Updater:
