@@ -80,5 +80,10 @@ def test_a_private_name_is_noticed(source):
 
 def test_private_names_of_torch_stand_under_compiler_only():
     found = {n: private_names(t) for n, t in TREES.items() if not n.startswith("compiler.")}
-    found["integrations.lightning"] -= {"_counts", "_set_counts"}  # of our optimizer
+    found["integrations.lightning"] -= {
+        "_counts",
+        "_set_counts",
+        "_in_a_trainer",
+    }  # our optimizer's
+    found["integrations.transformers"] -= {"_in_a_trainer"}
     assert {name: names for name, names in found.items() if names} == {}

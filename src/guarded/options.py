@@ -60,7 +60,9 @@ class Options:
     def ignores(self, name: str | None) -> bool:
         """Whether a module or tensor name matches `ignore`, or lies under a name that does."""
         return name is not None and any(
-            fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
+            f"{name}.".startswith(f"{pattern}.")  # also where a name holds a bracket
+            or fnmatch.fnmatchcase(name, pattern)
+            or fnmatch.fnmatchcase(name, f"{pattern}.*")
             for pattern in self.ignore
         )
 

@@ -168,3 +168,16 @@ def test_a_foreign_file_is_named_for_what_it_is(tmp_path, write, message):
     write(path := tmp_path / "foreign")
     with pytest.raises(ValueError, match=f"not a fault file: .*{message}"):
         guarded.load_fault(path)
+
+
+def test_probes_that_name_no_node_are_damage(tmp_path):
+    sample = Path(__file__).parent / "samples" / "version1.guarded"
+    with zipfile.ZipFile(sample) as old, zipfile.ZipFile(tmp_path / "x", "w") as new:
+        manifest = json.loads(old.read("guarded-fault.json"))
+        for probe in (probe for graph in manifest["record"]["graphs"] for probe in graph["probes"]):
+            probe[0] = "no_such_node"
+        new.writestr("guarded-fault.json", json.dumps(manifest))
+        for name in old.namelist()[1:]:
+            new.writestr(name, old.read(name))
+    with pytest.raises(ValueError, match="is damaged"):
+        guarded.load_fault(tmp_path / "x").replay()

@@ -305,3 +305,11 @@ def test_a_fault_from_cuda_replays_on_the_cpu(tmp_path, inner, dtype):
     [given] = saved.inputs().values()
     assert given.is_cpu
     assert torch.equal(given == 0, dropped.cpu() == 0)
+
+
+def test_repeats_of_one_fault_leave_room_for_another(tmp_path):
+    function = compiled(lambda x: x.log(), fault_dir=tmp_path, on_fault=lambda fault: None)
+    for value in [torch.nan] * 10 + [-1.0]:
+        function(torch.full((2,), value))
+    phases = [guarded.load_fault(path).fault.phase for path in tmp_path.iterdir()]
+    assert sorted(phases) == ["forward", *["input"] * 4]

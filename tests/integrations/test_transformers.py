@@ -1,3 +1,4 @@
+import json
 import logging
 import math
 
@@ -302,3 +303,68 @@ def test_tensors_in_a_log_become_numbers_and_large_ones_are_left_out(make):
     assert sum("32768" in str(warning.message) for warning in caught) == 1
     names = ("one", "listed", "kept", "many")
     assert [logged(trainer, name) for name in names] == [[2, 2], [3, 3], [[1, 2]] * 2, []]
+
+
+def checkpointed(kind):
+    torch.manual_seed(0)
+    if kind == "llama":
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(
+            **sizes, vocab_size=16, num_hidden_layers=2, use_cache=False
+        )
+        return transformers.LlamaForCausalLM(config), "model.layers.1.mlp"
+    sizes = {
+        "d_model": 16,
+        "d_kv": 8,
+        "d_ff": 32,
+        "num_heads": 2,
+        "num_layers": 1,
+        "dropout_rate": 0.0,
+    }
+    config = transformers.T5Config(
+        **sizes, vocab_size=16, decoder_start_token_id=0, use_cache=False
+    )
+    return transformers.T5ForConditionalGeneration(config), "encoder.block.0.layer.1.DenseReluDense"
+
+
+@pytest.mark.filterwarnings("error:guarded. torch.compile could not trace")
+@pytest.mark.parametrize(("kind", "reentrant"), [("llama", False), ("llama", True), ("t5", False)])
+def test_layers_inside_gradient_checkpoints_are_probed(make, kind, reentrant):
+    model, name = checkpointed(kind)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+
+    class Spoil(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            for parameter in (
+                model.get_submodule(name).parameters() if state.global_step == 2 else ()
+            ):
+                parameter.data.mul_(1e22)
+
+    data = [
+        {"input_ids": row["input_ids"][: 4 + i], "labels": row["labels"][: 4 + i]}
+        for i, row in enumerate(texts(3))
+    ]
+    trainer = make(model, data, callbacks=[Spoil])
+    trainer.train()
+    fault = trainer.protected_optimizer.last_fault
+    assert (trainer.protected_optimizer.stats.skipped, fault.step) == (1, 2)
+    assert fault.module.startswith(name), fault
+
+
+def test_outside_the_trainer_a_checkpoint_that_is_not_compiled_is_warned_of():
+    model, _ = checkpointed("llama")
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    forward = torch.compile(model.train(), backend=guarded.backend(inner="aot_eager"))
+    with pytest.warns(RuntimeWarning, match="could not trace a gradient checkpoint"):
+        forward(input_ids=texts()[0]["input_ids"][None])
+
+
+def test_the_run_log_has_the_loss_that_the_trainer_logs(make, tmp_path):
+    path, arguments = tmp_path / "run.jsonl", {"gradient_accumulation_steps": 3}
+    trainer = make(Regression(), samples(), arguments=arguments, run_log=path)
+    trainer.train()
+    trainer.protected_optimizer._stepper.ledger._run_log.flush()
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    losses = [line["loss"] for line in lines if line["type"] == "step"]
+    assert losses == pytest.approx(logged(trainer, "loss"), rel=1e-3)

@@ -114,3 +114,10 @@ def test_the_tail_of_a_log_opens(tmp_path):
 def test_other_files_get_a_clear_message(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+def test_a_line_that_never_ends_is_refused(tmp_path):
+    with open(tmp_path / "run.jsonl", "wb") as file:
+        file.truncate(2**31)
+    with pytest.raises(ValueError, match="a line of over"):
+        read_log(str(tmp_path / "run.jsonl"), lambda *_: None)

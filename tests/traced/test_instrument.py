@@ -483,3 +483,10 @@ def test_on_a_gpu(mode):
         checked.zero_grad()
         fault = fault_of(lambda: run(batch(value).cuda()).backward())  # noqa: B023
         assert (fault.phase, fault.op, fault.exact) == (phase, "sqrt", True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_that_would_drop_the_checks_is_warned_of(strict):
+    checked = guarded.instrument(symbolic(Model()))
+    with pytest.warns(RuntimeWarning, match="torch.export drops the checks"):
+        torch.export.export(checked, (GOOD,), strict=strict)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -54,6 +55,7 @@ class Backend:
             for module in gm.modules():
                 if isinstance(module, GraphModule):
                     fill_uninitialised(module, ours.uninitialised)
+        _warn_of_eager_checkpoints()
         state, held = read_held(gm)
         arguments = [*read_arguments(gm, example_inputs), *state]
         guard = Guard(ours, arguments, graph_break_of(gm), frames.resumed_at())
@@ -64,6 +66,20 @@ class Backend:
     def reset(self) -> None:
         """Called by torch.compiler.reset."""
         inner.reset_cuda_graphs()
+
+
+checkpoints_are_compiled = False  # a trainer has seen to that
+
+
+def _warn_of_eager_checkpoints() -> None:
+    if not checkpoints_are_compiled and frames.has_left_out_a_checkpoint():
+        warnings.warn(
+            "guarded: torch.compile could not trace a gradient checkpoint, so the layers inside it "
+            "are not probed unless you compile the function that is checkpointed, as "
+            "GuardedTrainer does. TORCH_LOGS=graph_breaks shows the cause",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 default = Backend(Options())  # the entry point

@@ -18,6 +18,7 @@ from guarded.compiler.signature import Argument, Signature, has_backward, read_s
 from guarded.options import Options
 from guarded.passes.plan import Ends, Probe, plan_probes
 from guarded.passes.probes import insert_fused
+from guarded.passes.standins import hidden_by
 from guarded.passes.values import dtype_of, static_numel
 from guarded.records.program import Place, Program
 
@@ -97,8 +98,11 @@ class Guard:
             for node, index in signature.arguments.items()
             if trains and not self.arguments[index].is_state and not self.arguments[index].has_grad
         ]
+        results = [(i, n) for i, n in signature.results if every_result or static_numel(n) == 1]
+        if not trains:
+            results += [(i, hidden) for i, n in signature.results for hidden in hidden_by(n)]
         return Ends(
-            results=[(i, n) for i, n in signature.results if every_result or static_numel(n) == 1],
+            results=results,
             updates=[
                 (index, node)
                 for index, node in signature.updates

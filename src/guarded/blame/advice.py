@@ -22,6 +22,14 @@ _NOT_DEFINITE = "the matrix is not positive definite; add a multiple of the iden
 _FLOAT16 = "float16 ends at 65504; scale down earlier, or compute this in bfloat16 or float32"
 _INF_TIMES_0 = "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
 UNINITIALISED = "uninitialised memory is read before it is written; use zeros, or fill it"
+ONLY_WHEN_COMPILED = (
+    "only the compiled code makes it, so suspect the compiler's fusion and try inner='aot_eager'; "
+    "if it does not come back on the same inputs, it was transient, as a fault of the hardware is"
+)
+UNUSED_OUTPUT = (
+    "if this output is only logged, detach it: a compiled backward also runs through an unused "
+    "output, and 0 times NaN spoils the gradients"
+)
 SOME_GRADIENT = "a gradient"
 RECEIVED = "this rank received it from another"
 LOOK_INSIDE = "guarded.detect_anomaly() looks inside such code"

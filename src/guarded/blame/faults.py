@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from guarded.blame.finding import Finding, describe
 from guarded.blame.links import Site
 from guarded.blame.marks import codes_of
 from guarded.blame.origin import Origin
-from guarded.blame.replay import NotReplayable, why_not
+from guarded.blame.replay import STAYS_FINITE, NotReplayable, why_not
 from guarded.blame.suspects import likely_origin
 from guarded.compiler import engine, private
 from guarded.fault import Fault, Kind, Phase, kind_of
@@ -113,14 +114,18 @@ def reached_by(entry: Entry, run: Record, probe: Probe) -> str:
 
 
 @plain_eager()
-def finding_of(origin: Origin, entry: Entry, run: Record, reached: str) -> Finding:
+def finding_of(origin: Origin, entry: Entry, run: Record, reached: str | None) -> Finding:
     entered = origin.sites[0].node.op in ("placeholder", "get_attr")
     fields, notes = _entered(origin, entry) if entered else _operator(origin)
     phase = fields["phase"]
     if phase == "input" and run.forward is not None and run.forward.losses:
         fields["why"] = advice.MASKED_TOO_LATE
+    elif origin.caveat == STAYS_FINITE:  # so what usually goes wrong in this operator did not
+        fields["why"] = None if entry.late else advice.ONLY_WHEN_COMPILED  # else weights changed
     elif "why" not in fields:
         fields["why"] = advice.why(phase, fields.get("op"), origin.kind, origin.inputs)
+    if _is_beside_a_finite_loss(run):
+        fields["why"] = "; ".join(filter(None, [fields["why"], advice.UNUSED_OUTPUT]))
     return Finding(
         kind=origin.kind,
         other_places=[places.place_of(other) for other in origin.sites[1:]],
@@ -130,6 +135,11 @@ def finding_of(origin: Origin, entry: Entry, run: Record, reached: str) -> Findi
         caveat=origin.caveat,
         **fields,
     )
+
+
+def _is_beside_a_finite_loss(run: Record) -> bool:
+    losses = (v for p, v in run.probed() if p.role is Role.RESULT and p.subject in run.losses)
+    return set(map(math.isfinite, losses)) == {True, False}
 
 
 Described = tuple[dict[str, Any], list[tuple[str, str]]]

@@ -4,6 +4,7 @@ A graph only knows paths from the frame that was compiled, and one graph may ser
 So names are resolved when they are needed, from the objects that the run was given.
 """
 
+import ast
 import re
 import weakref
 from collections.abc import Iterator
@@ -15,7 +16,10 @@ from guarded.compiler import private
 from guarded.compiler.frames import uncompiled
 from guarded.records.record import Record
 
-_STEP = re.compile(r"\.([^.,()\[\]]+)|\['([^']+)'\]|\[(\d+)\]|, '([^']+)'\)")
+_TEXT = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# After a dot stands a module's name as it is, with any character. Inside a call it cannot.
+_STEP = re.compile(rf"\.([^.\[]+)|\[(\d+)\]|\[{_TEXT}\]")
+_STEP_IN_A_CALL = re.compile(rf"\.([^.,()\[\]]+)|\[(\d+)\]|(?:\[|, ){_TEXT}[])]")
 _PLUMBING = {*private.MODULE_TABLES, *private.WRAPPED_MODULES}
 
 _registered: list["weakref.ref[nn.Module]"] = []
@@ -99,7 +103,8 @@ def path_of(source: str) -> list[str]:
     """`["self", "blocks", "1"]` for `L['self']._modules['blocks'][1]`."""
     if "['" not in source:
         return ["", *filter(None, plain(source).split("."))]
-    steps = ("".join(groups) for groups in _STEP.findall(source))
+    found = (_STEP if source.startswith(("L[", "G[")) else _STEP_IN_A_CALL).findall(source)
+    steps = (name or number or ast.literal_eval(text) for name, number, text in found)
     return [step for step in steps if step not in _PLUMBING]
 
 

@@ -78,6 +78,8 @@ def forward_operator(site: Site) -> tuple[Record, list[Node]]:
         for other in home.program.gm.graph.nodes
         if (other.meta.get("seq_nr"), other.stack_trace) == key and other.op == "call_function"
     ]
+    if not derivative:  # without gradients, all operators have one number
+        pieces = [other for other in pieces if _call_name(other) == _call_name(node)]
     if not pieces:
         return run, [node]
     # An operator without a derivative shares the number of the last one with a derivative.

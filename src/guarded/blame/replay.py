@@ -26,6 +26,8 @@ from guarded.records.record import Record
 
 log = logging.getLogger("guarded")
 
+STAYS_FINITE = "in a replay, operator by operator, every value stayed finite"
+
 _HALF = (torch.float16, torch.bfloat16)
 _FUSED_FORMS = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.REDUCTION)
 
@@ -145,11 +147,7 @@ class Replay(Interpreter):
             if parts and isinstance(parts, tuple) and parts[arguments[0][1]]:
                 self.marks[node] = parts[arguments[0][1]]
             return
-        if isinstance(value, list | tuple):
-            parts = tuple(self._mark(node, v, i, writers) for i, v in enumerate(value))
-            found: Any = parts if any(parts) else None
-        else:
-            found = self._mark(node, value, None, writers)
+        found = self._marks(node, value, None, writers)
         if found is not None:
             self.marks[node] = found
         if isinstance(found, Mark) and written_by(node):
@@ -196,6 +194,13 @@ class Replay(Interpreter):
                 found.append(mark)
         return found
 
+    def _marks(self, node: Node, value: Any, part: int | None, writers: list[Mark]) -> Any:
+        """Results may be nested: a checkpointed dropout returns its own beside a random state."""
+        if not isinstance(value, list | tuple):
+            return self._mark(node, value, part, writers)
+        parts = tuple(self._marks(node, v, i, writers) for i, v in enumerate(value))
+        return parts if any(parts) else None
+
     def _mark(self, node: Node, value: Any, part: int | None, writers: list[Mark]) -> Mark | None:
         if node.name in self._probed_columns or not self.assumptions.unrounded:
             codes = marks.codes_of(value)
@@ -236,13 +241,16 @@ def replay(run: Record, forward: Replay | None) -> Replay:
         if rule_of(node).form is Form.COLLECTIVE or name_of(node.target) == "with_effects":
             raise NotReplayable(f"a replay would run `{name_of(node.target)}` again")
     _require_storage(run)
-    first = None
+    first, is_finite = None, True
     for assumptions in _candidates(run):
         attempt = Replay(run, assumptions, forward)
         attempt.play()
         if attempt.disagreement() is None:
             return attempt
         first = first or attempt.disagreement()
+        is_finite &= not attempt.marks
+    if is_finite:
+        raise NotReplayable(STAYS_FINITE)
     raise NotReplayable(
         f"a replay fired other probes than the run did, first at `{first}`; if no weight or input "
         "has changed since, suspect rounding in a fused kernel, then the compiler or the hardware"

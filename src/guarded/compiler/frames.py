@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-from torch._dynamo import eval_frame
+from torch._dynamo import eval_frame, utils
 
 from guarded.compiler.interfaces import unsupported
 
@@ -135,6 +135,11 @@ def resumed_at() -> tuple[str, int] | None:
     if code is None or not code.co_name.startswith(_RESUMED):
         return None
     return code.co_filename, code.co_firstlineno
+
+
+def has_left_out_a_checkpoint() -> bool:
+    """Dynamo runs a checkpoint that it cannot trace eagerly, with all that is inside."""
+    return any("utils.checkpoint" in str(found.reason) for found in utils.graph_break_reasons)
 
 
 def never_traced(function: _Function) -> _Function:

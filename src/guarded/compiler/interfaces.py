@@ -24,6 +24,7 @@ RUNTIME = {
     "torch._dynamo.compiled_autograd": ["in_compiled_autograd_region"],
     "torch._dynamo.eval_frame": ["OptimizedModule", "_TorchDynamoContext", "innermost_fn"],
     "torch._dynamo.symbolic_convert": ["tls"],
+    "torch._dynamo.utils": ["graph_break_reasons"],
     "torch._functorch._aot_autograd.descriptors": [
         "BufferAOTInput",
         "GradAOTOutput grad_of",

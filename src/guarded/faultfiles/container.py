@@ -57,13 +57,19 @@ def opened(path: str) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
             raise FaultFileError(f"{path} is not a fault file: {_what_it_is(head)}")
         if not zipfile.is_zipfile(file):
             raise FaultFileError(f"{path} is truncated: the end of it is missing; copy it again")
-        try:
-            with zipfile.ZipFile(file) as archive:
-                yield _read_manifest(archive), archive
-        except FaultFileError as error:
-            raise FaultFileError(f"{path} {error}") from None
-        except _DAMAGE as error:
-            raise FaultFileError(f"{path} is damaged: {error!r:.200}") from error
+        with as_damage(path), zipfile.ZipFile(file) as archive:
+            yield _read_manifest(archive), archive
+
+
+@contextlib.contextmanager
+def as_damage(path: str) -> Iterator[None]:
+    """Some wrong values in a manifest show only when blame walks through what they describe."""
+    try:
+        yield
+    except FaultFileError as error:
+        raise FaultFileError(f"{path} {error}") from None
+    except _DAMAGE as error:
+        raise FaultFileError(f"{path} is damaged: {error!r:.200}") from error
 
 
 def read_into(archive: zipfile.ZipFile, name: str, buffer: memoryview) -> None:

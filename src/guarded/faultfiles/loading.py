@@ -30,6 +30,7 @@ class SavedFault:
     fault: Fault
     _record: records.Saved | str = dataclasses.field(repr=False)  # or why there is none
     _torch: str = dataclasses.field(repr=False)
+    _path: str = dataclasses.field(default="the file", repr=False)
 
     def replay(self) -> Fault:
         """Run the saved graphs on the CPU and blame anew. RuntimeError if the fault stays away."""
@@ -52,12 +53,13 @@ class SavedFault:
         if isinstance(self._record, str):
             raise NotReproduced(f"the file holds only the report: {self._record}")
         entry, (run, probe, _) = self._record.entry, self._record.sink
-        with torch.device("cpu"), _source_as_it_was(self.fault):
+        with torch.device("cpu"), _source_as_it_was(self.fault), container.as_damage(self._path):
             origin = faults.find_origin(entry, run, probe)
-            if not origin.replays:
-                saved_by = "" if self._torch == torch.__version__ else f" (torch {self._torch})"
-                raise NotReproduced(f"the saved fault{saved_by} did not recur: {origin.caveat}")
-            found = faults.finding_of(origin, entry, run, faults.reached_by(entry, run, probe))
+            if origin.replays:
+                found = faults.finding_of(origin, entry, run, faults.reached_by(entry, run, probe))
+        if not origin.replays:
+            saved_by = "" if self._torch == torch.__version__ else f" (torch {self._torch})"
+            raise NotReproduced(f"the saved fault{saved_by} did not recur: {origin.caveat}")
         if isinstance(origin.sites[0].node.target, Recorded):
             note = "the results of this operator were stored in the file, not computed again"
             found = dataclasses.replace(found, note=note)
@@ -94,7 +96,7 @@ def open_fault(path: str | os.PathLike[str], progress: Callable[[int, int], None
             tensors.append(read_tensor(entry, archive))
             progress(len(tensors), len(manifest["tensors"]))
         record = records.decode(manifest["record"], tensors)
-        return SavedFault(fault, record, str(manifest["torch"]))
+        return SavedFault(fault, record, str(manifest["torch"]), os.fspath(path))
 
 
 def _decode_fault(manifest: dict[str, Any]) -> Fault:

@@ -45,8 +45,11 @@ def _save(folder: Path, entry: Entry | None, sink: Sink | None, fault: Fault) ->
     rank = fault.rank or current_rank()
     ours = f"fault-step*-rank{rank}.guarded"
     _remove_abandoned(folder, ours)
-    if (count := len(list(folder.glob(ours)))) >= options.max_fault_files:
+    files = list(folder.glob(ours))
+    if (count := len(files)) >= options.max_fault_files:
         return f"no: {folder} holds {count} from this rank; delete some, or raise max_fault_files"
+    if 2 * count >= options.max_fault_files > 2 and (same := _holding(files, fault)):
+        return f"no: {same} has the same blame, and the room that is left is for other faults"
     path = _free_name(folder, fault.step, rank)
     header = _header(fault)
     try:
@@ -89,6 +92,15 @@ def _header(fault: Fault) -> dict[str, Any]:
             [file, line, linecache.getline(file, line).strip()] for file, line in places_of(fault)
         ],
     }
+
+
+def _holding(files: list[Path], fault: Fault) -> Path | None:
+    wanted = {name: getattr(fault, name) for name in ("phase", "op", "file", "line", "tensor")}
+    for path in sorted(files):
+        with contextlib.suppress(ValueError, OSError), container.opened(str(path)) as (saved, _):
+            if wanted.items() <= saved["fault"].items():
+                return path
+    return None
 
 
 def _free_name(folder: Path, step: int, rank: int) -> Path:

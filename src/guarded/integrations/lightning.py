@@ -137,6 +137,8 @@ class GuardedCallback(Callback):
                     options.pop("run_log", None)  # a log tells of one optimizer
                 protected = guarded.protect(optimizer, model=pl_module, scaler=scaler, **options)
             self._protected[optimizer] = protected
+            if pl_module.automatic_optimization:
+                protected._in_a_trainer()
         for protected, counts in zip(self._protected.values(), self._loaded, strict=False):
             protected._set_counts(counts)
         self._loaded = []

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import Trainer
 
 import guarded
+from guarded import backends
 from guarded.backends import Backend
 from guarded.compiler import private
 from guarded.integrations.compiling import backend_or_default, compiled_in_place
@@ -22,6 +23,11 @@ from guarded.options import require_one_of
 from guarded.patching import replaced
 
 _OVERRIDDEN = ("_clip_grad_norm", "_get_grad_norm", "_prepare_for_training", "_finalize_training")
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 class GuardedTrainer(Trainer):
@@ -127,7 +133,21 @@ class GuardedTrainer(Trainer):
         self._while_training.enter_context(
             compiled_in_place(self.model, self._guarded_backend, self.args.torch_compile_mode)
         )
+        self._compile_inside_checkpoints()
         return prepared
+
+    def _compile_inside_checkpoints(self) -> None:
+        """Where Dynamo cannot trace a checkpoint, all inside would run eagerly and unprobed."""
+        assert self.model is not None
+        # A recomputation must run the graph that its forward did, so no static one may come first.
+        run = torch.compile(_call, backend=self._guarded_backend, dynamic=True)
+        for module in self.model.modules():
+            if (checkpoint := vars(module).get(_CHECKPOINT)) is not None:
+                patch = replaced(module, _CHECKPOINT, functools.partial(checkpoint, run))
+                self._while_training.enter_context(patch)
+                self._while_training.enter_context(
+                    replaced(backends, "checkpoints_are_compiled", True)
+                )
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._protect()  # first, since the checkpoint holds its counts
@@ -152,6 +172,7 @@ class GuardedTrainer(Trainer):
             )
             AcceleratedOptimizer.__init__(wrapper, protected, False, wrapper.scaler)
         self.protected_optimizer = wrapper.optimizer
+        wrapper.optimizer._in_a_trainer()
 
     def _backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
         """Every loss passes here, however a subclass computes it."""

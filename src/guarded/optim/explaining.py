@@ -89,8 +89,8 @@ def modules_of(parameters: Sequence[Tensor], known: dict[int, str]) -> dict[int,
     return {id(p): known[id(p)].rpartition(".")[0] or known[id(p)] for p in parameters}
 
 
-def mean_loss(entries: Sequence[Entry]) -> float | None:
-    """Over the micro-batches, of the last loss that was probed in each."""
+def mean_loss(entries: Sequence[Entry], divided: bool) -> float | None:
+    """Over the micro-batches, of the last loss probed in each, which a trainer has `divided`."""
     losses = {
         run.step: run.readings.read()[index]
         for entry in entries
@@ -99,7 +99,7 @@ def mean_loss(entries: Sequence[Entry]) -> float | None:
         for index, probe in enumerate(run.program.probes)
         if probe.role is Role.RESULT and probe.subject == run.losses[0]
     }
-    return sum(losses.values()) / len(losses) if losses else None
+    return sum(losses.values()) / (1 if divided else len(losses)) if losses else None
 
 
 def _foreseen(decision: Decision, known: dict[int, str]) -> Finding | None:

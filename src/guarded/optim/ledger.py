@@ -50,6 +50,7 @@ class Ledger:
         self.decider = Decider(self.holdings, members)
         self.buffers, self.search = Buffers(settings.model), hazards.Search()
         self.last_fault: Fault | None = None
+        self.losses_are_divided = False  # by the number of micro-batches, before they are probed
         self._run_log: RunLog | None = None
         self.lock = threading.RLock()
         self._unread: collections.deque[Decision] = collections.deque()
@@ -279,7 +280,7 @@ class Ledger:
                 totals[column] = math.hypot(totals[column], norm)
         run_log.step(
             number,
-            loss=explaining.mean_loss(decision.taken.entries),
+            loss=explaining.mean_loss(decision.taken.entries, self.losses_are_divided),
             norm=outcome.norm,
             clip=outcome.clip,
             skipped=bool(outcome.skip),

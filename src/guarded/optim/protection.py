@@ -226,6 +226,9 @@ class ProtectedOptimizer(Optimizer):
             updater.forget_state()
         self._set_counts(counts)
 
+    def _in_a_trainer(self) -> None:
+        self._stepper.ledger.losses_are_divided = True
+
     def _create_state(self) -> None:
         """No step of the training: it is not counted, and the other ranks may not be making it."""
         half = [

@@ -16,6 +16,7 @@ from guarded.options import Options
 from guarded.passes import graphs
 from guarded.passes.operators import draws
 from guarded.passes.plan import Probe, Role
+from guarded.passes.standins import is_ratio_of_counts
 from guarded.passes.values import dtype_of
 
 Place = tuple[str, int]
@@ -50,6 +51,7 @@ class Program:
         }
         self.updated_buffers = [i for i, a in updated.items() if a.is_state and not a.has_grad]
         self.probed_results = {p.subject for p in self.probes if p.role is Role.RESULT}
+        self.ratios = {i for i, node in self.signature.results if is_ratio_of_counts(node)}
         outputs = pytree.tree_leaves(self.gm.graph.output_node().args)
         position = {node: index for index, node in reversed(list(enumerate(outputs)))}
         self.result_positions = {i: position[node] for i, node in self.signature.results}

@@ -3,6 +3,7 @@
 import array
 import codecs
 import dataclasses
+import functools
 import gzip
 import io
 import itertools
@@ -25,6 +26,7 @@ _UNFINISHED = object()  # in place of a record that stops halfway
 _decode = json.JSONDecoder().raw_decode
 
 _ROWS_PER_BLOCK = 4096
+_LONGEST_LINE = 2**26
 _MOST_LINES_PER_RECORD = 100_000
 _PADDING = " \t\r\n\0\x1a\ufeff\u00a0,"  # a crash leaves zeros; a joined file, byte order marks
 # A step exactly as guarded writes it. A stretch of these is parsed at once, which is much faster.
@@ -99,7 +101,7 @@ def read_log(path: str, progress: Progress, faults_only: bool = False) -> Histor
         stream: Any = gzip.GzipFile(fileobj=file) if head.startswith(b"\x1f\x8b") else file
         text = io.TextIOWrapper(stream, _encoding_of(head), errors="replace")
         try:
-            for number, record in _records(text, faults_only):
+            for number, record in _records(_lines(text, path), faults_only):
                 if isinstance(record, tuple):
                     reader.take_steps(number, record)
                 else:
@@ -117,6 +119,16 @@ def _encoding_of(head: bytes) -> str:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return {b"{\0": "utf-16-le", b"\0{": "utf-16-be"}.get(head[:2], "utf-8-sig")
+
+
+def _lines(text: io.TextIOWrapper, path: str) -> Iterator[str]:
+    for line in iter(functools.partial(text.readline, _LONGEST_LINE), ""):
+        if len(line) == _LONGEST_LINE:
+            raise RunLogError(
+                f"{path} is not a run log, or is damaged: it has a line of over "
+                f"{_LONGEST_LINE:,} characters"
+            )
+        yield line
 
 
 def _records(text: Iterable[str], faults_only: bool) -> Iterator[tuple[int, Any]]:

@@ -180,7 +180,7 @@ def end_bare_graph(record: Record, outputs: Sequence[Any]) -> None:
         losses = [i for i in results if outputs[program.result_positions[i]].numel() == 1]
         call.losses = {0: losses} if losses else {}
     else:
-        call.finals = {0: results}
+        call.finals = {0: [index for index in results if index not in program.ratios]}
     call.step.finished |= bool(call.losses) or not program.trains
     _submit(call, trains=program.trains)
     if not program.trains and not call.recomputes:
@@ -207,7 +207,7 @@ def _declare_finals(call: Call, values: list[Tensor]) -> None:
         outputs, finals = call.outputs.get(record.number), []
         for index in record.program.probed_results if outputs else ():
             if (output := outputs[index]) and left.pop(id(output()), None) is not None:  # type: ignore[index]
-                finals.append(index)
+                finals += [] if index in record.program.ratios else [index]
         if finals:
             found[record.number] = finals
     for value in left.values():

@@ -1,11 +1,17 @@
 """The user's hold on the runtime."""
 
+import atexit
+import math
+import sys
 import threading
 
 import torch
 
+from guarded.blame import faults
+from guarded.blame.finding import describe
 from guarded.compiler import engine
 from guarded.records import history, verdict
+from guarded.records.entry import Entry
 from guarded.runtime import backward, calls, capture, fused_norms, pending
 
 
@@ -48,6 +54,23 @@ def _act(wait: bool) -> None:
         entry.thread = threading.get_ident()
         pending.submit(entry)
     pending.safe_point(None if wait else threading.get_ident(), wait)
+
+
+@atexit.register
+def _explain_a_crash() -> None:
+    """Another error has ended the program before any backward could tell that a NaN mattered."""
+    step = calls.current_step()
+    if getattr(sys, "last_value", None) is None or step.finished or step.reported:
+        return
+    for run in filter(None, [reference() for reference in reversed(step.records)]):
+        fired = [run.program.probes[i] for i in run.fired() if i not in run.harmless]
+        nans = [probe for probe, value in run.probed() if probe in fired and math.isnan(value)]
+        if nans and run.explain is None:
+            entry, last = Entry([run]), max(nans, key=lambda probe: run.program.order[probe.node])
+            found = faults.finding_of(faults.find_origin(entry, run, last), entry, run, None)
+            fault = describe(found, step.number)
+            print(f"guarded: the forward before this error held a NaN: {fault}", file=sys.stderr)
+            return
 
 
 def reset() -> None:

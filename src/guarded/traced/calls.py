@@ -4,6 +4,7 @@ They reach the recorder through operators with side effects, so they survive com
 a tensor whose memory is never read, ties together the start, the end and the backward of one run.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from guarded.traced.source import Anchor
 
 
 def begin(anchor: Anchor, inputs: Sequence[Any]) -> Tensor:
+    if torch.compiler.is_exporting():
+        _warn_of_export()
     tensors: list[Tensor] = []
     integers: list[int] = []
     floats: list[float] = []
@@ -57,6 +60,16 @@ def finish(anchor: Anchor, ticket: Tensor, verdict: Tensor, results: Sequence[An
         for place, value in zip(places, tapped, strict=True):
             leaves[place] = value
     return pytree.tree_unflatten(leaves, layout)  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_export() -> None:
+    warnings.warn(
+        "guarded: torch.export drops the checks of an instrumented module; export the model first, "
+        "and instrument the result",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _is_size(value: Any) -> bool:
