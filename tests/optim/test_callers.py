@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import guarded
+from guarded.compiler import private
 from guarded.testing import held_back
 
 pytestmark = pytest.mark.filterwarnings("ignore:guarded.protect. the host waits")
@@ -76,10 +77,11 @@ def test_an_undone_step_copies_a_piece_at_a_time(monkeypatch, size):
     with held_back(1000):
         step(optimizer, 1.0)
         before = copy.deepcopy((weights, optimizer.state_dict()["state"]))
-        with torch.profiler.profile() as profile:
-            step(optimizer, math.nan)
+        pieces, real = [], private.step_twin
+        monkeypatch.setattr(private, "step_twin", lambda *args: pieces.append(real(*args)))
+        step(optimizer, math.nan)
     torch.testing.assert_close((weights, optimizer.state_dict()["state"]), before, rtol=0, atol=0)
-    assert {e.key: e.count for e in profile.key_averages()}["aten::_foreach_mul"] == 8
+    assert len(pieces) == 8
 
 
 class TestScaler:

@@ -132,3 +132,80 @@ def test_another_thread_may_check_at_any_time():
     guarded.check()
     assert (errors, thrown_away) == ([], [])
     assert (optimizer.stats.steps, optimizer.stats.skipped) == (300, 6)
+
+
+@pytest.mark.parametrize("bad", BAD)
+def test_one_gradient_that_is_set_to_none_throws_no_backward_away(bad):
+    model, loss_of, optimizer, thrown_away = build()
+    for frozen in model.parameters():
+        optimizer.zero_grad()
+        loss_of(*BAD[bad]).backward()
+        frozen.grad = None
+        optimizer.step()
+    guarded.check()
+    assert (optimizer.stats.skipped, thrown_away) == (2, [])
+
+
+def test_a_backward_for_the_inputs_of_one_optimizer_does_not_skip_the_other():
+    maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+    of_maker, of_critic = (
+        guarded.protect(torch.optim.SGD(m.parameters())) for m in (maker, critic)
+    )
+    loss_of = compiled(lambda x: critic(maker(x)).sum())
+    loss_of(BAD["gradient"][0]).backward(inputs=list(maker.parameters()))
+    of_maker.step()
+    loss_of(GOOD[0]).backward(inputs=list(critic.parameters()))
+    of_critic.step()
+    guarded.check()
+    assert (of_maker.stats.skipped, of_critic.stats.skipped) == (1, 0)
+
+
+def test_gradients_that_are_gathered_by_hand_are_part_of_the_step():
+    model, loss_of, optimizer, thrown_away = build()
+    parts = [
+        torch.autograd.grad(loss_of(*batch), model.weight)[0] for batch in (BAD["loss alone"], GOOD)
+    ]
+    model.weight.grad = sum(parts)
+    optimizer.step()
+    guarded.check()
+    assert (optimizer.stats.skipped, thrown_away) == (1, [])
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_an_optimizer_that_does_not_step_holds_few_entries(clock, set_to_none):
+    model = nn.Linear(4, 1)
+    loss_of = compiled(lambda x, term: model(x).sum() + term)
+    busy, idle = (guarded.protect(torch.optim.SGD([p])) for p in model.parameters())
+    for _ in range(50):
+        busy.zero_grad(set_to_none)
+        loss_of(*GOOD).backward()
+        busy.step()
+        if clock:
+            clock.tick()
+    assert len(idle._stepper.ledger.open_step._taken.entries) <= 10
+
+
+def test_buffers_that_a_checkpoint_updates_again_skip_the_step():
+    block = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    forward, optimizer = compiled(block), guarded.protect(torch.optim.SGD(block.parameters()))
+    for scale in (1.0, math.nan, 1.0):
+        optimizer.zero_grad()
+        checkpoint(
+            forward, torch.randn(8, 4) * scale, use_reentrant=False
+        ).square().sum().backward()
+        optimizer.step()
+    guarded.check()
+    assert optimizer.stats.skipped == 1
+    assert block[1].running_mean.isfinite().all()
+
+
+def test_a_protected_optimizer_that_never_steps_hides_no_fault_from_a_bare_one():
+    model, faults = nn.Linear(4, 1), []
+    loss_of = compiled(lambda x: model(x).sum(), on_fault=faults.append)
+    idle, bare = guarded.protect(torch.optim.SGD([model.bias])), torch.optim.SGD([model.weight])
+    loss_of(BAD["gradient"][0]).backward()
+    guarded.check()
+    assert faults == []  # the protected step may still come
+    bare.step()
+    guarded.check()
+    assert (len(faults), idle.stats.steps) == (1, 0)

@@ -218,3 +218,46 @@ def test_a_model_whose_statistics_are_kept_can_still_be_scripted_exported_and_pi
     for other in (torch.jit.script(model), exported, pickle.loads(pickle.dumps(model))):
         torch.testing.assert_close(other(x), model(x))
     assert optimizer.stats.steps == 0
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_skip_leaves_tied_weights_as_they_were():
+    first, second = nn.Parameter(torch.randn(3)), nn.Parameter(torch.empty(3))
+    second.data = first.data
+    optimizer = guarded.protect(torch.optim.RMSprop([first, first, second]))
+    for value in (1.0, math.nan):
+        before = first.detach().clone()
+        first.grad, second.grad = torch.full((3,), value), torch.ones(3)
+        optimizer.step()
+    assert_same(first.detach(), before)
+
+
+def test_a_step_does_not_disturb_a_backward_that_is_still_to_come():
+    maker, critic = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.Linear(4, 1)
+    both = nn.ModuleList([maker, critic])
+    optimizer = guarded.protect(torch.optim.SGD(critic.parameters()), model=both)
+    fake = maker(torch.randn(8, 4))
+    critic(fake.detach()).sum().backward()
+    optimizer.step()
+    critic(fake).square().sum().backward()
+    assert maker[0].weight.grad.isfinite().all()
+
+
+def test_training_goes_on_after_the_weights_change_their_dtype():
+    model = nn.Linear(64, 1, bias=False)
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 1.0))
+    for dtype in (torch.float32, torch.bfloat16):
+        before = model.to(dtype).weight.detach().clone()
+        model.weight.grad = torch.ones_like(before)
+        optimizer.step()
+        assert_same(model.weight.detach(), before - 1)
+
+
+def test_a_weight_with_a_mask_in_it_is_kept_from_the_fused_kernel():
+    bias = nn.Parameter(torch.tensor([0.0, -math.inf]))
+    optimizer = guarded.protect(torch.optim.AdamW([bias]))
+    bias.grad = torch.ones(2)
+    optimizer.step()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert not any("_fused_adamw_" in event.key for event in profile.key_averages())

@@ -44,6 +44,11 @@ def scale_has_decayed(name: str, scale: float) -> Finding:
     return Finding("optimizer", "inf", tensor=name, why=why)
 
 
+def infinite_among(weights: Sequence[Tensor]) -> set[int]:
+    known = list(filter(_can_be_read, weights))
+    return {id(w) for w, norm in zip(known, _read(_norms(known)), strict=True) if math.isinf(norm)}
+
+
 class Search:
     """Looks through weights and state when asked to, never in a healthy step."""
 

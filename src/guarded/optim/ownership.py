@@ -17,6 +17,8 @@ from guarded.records.record import Step
 from guarded.records.verdict import reads_at_once
 from guarded.runtime import pending
 
+_NO_GRADIENT = -1  # in place of the version of a witness's gradient
+_MOST_RETIRED = 2**16
 _STATE = operator.attrgetter("state")
 
 
@@ -100,16 +102,18 @@ class OpenStep:
         if entry.backward:
             steps = entry.steps
             self._adopt_forwards(steps)
-            if leaf is not None and leaf.grad is not None:
+            if entries and entries[0].stepped_on:
+                self._let_go_of_old_steps()
+            if leaf is not None:
                 known = self._witnesses.get(id(leaf), (None, 0, set()))[2]
                 known.update(steps)
-                self._witnesses[id(leaf)] = leaf, version_of(leaf.grad), known
+                version = _NO_GRADIENT if leaf.grad is None else version_of(leaf.grad)
+                self._witnesses[id(leaf)] = leaf, version, known
                 pending.open_steps.add(self._owner)
         entry.owners.append(self._owner)
         entries.append(entry)
         if len(entries) > pending.BACKLOG:
-            self._taken.retired.update(s.number for e in entries if not e.owners for s in e.steps)
-            entries[:] = [known for known in entries if known.owners]
+            self._retire([known for known in entries if not known.owners])
         return True
 
     def notice_cleared_gradients(self, zeroed_too: bool) -> None:
@@ -119,14 +123,18 @@ class OpenStep:
         for key, (leaf, version, steps) in list(self._witnesses.items()):
             if leaf.grad is not None and not (zeroed_too and version_of(leaf.grad) != version):
                 continue
-            left = None if leaf.grad is None else stored(leaf.grad).any()
             gone = [e for e in self._taken.entries if e.records[-1].step in steps]
             gone = [entry for entry in gone if entry.had_backward()]
-            if left is None or (reads_at_once(left.device) and not left):
+            if leaf.grad is None and (other := self._another_witness(leaf, gone)) is not None:
+                self._witnesses[key] = other, version_of(other.grad), steps  # one was frozen
+            elif version == _NO_GRADIENT:
+                # The user may yet set `.grad` from `autograd.grad`, unless it was for another.
+                self._give_back([entry for entry in gone if entry.stepped_on])
+            elif leaf.grad is None or (reads_at_once(leaf.device) and not stored(leaf.grad).any()):
                 del self._witnesses[key]
                 self._give_back(gone)
-            elif not reads_at_once(left.device):
-                gates = self._taken.gates
+            elif not reads_at_once(leaf.device):
+                left, gates = stored(leaf.grad).any(), self._taken.gates
                 gates.update({e: left & gates[e] if e in gates else left for e in gone})
 
     def discard(self) -> None:
@@ -147,6 +155,8 @@ class OpenStep:
                 others.append(entry)
         if others:
             self._give_back(others)
+        for entry in taken.entries:
+            entry.stepped_on = True
         self.clear()
         return taken
 
@@ -160,6 +170,27 @@ class OpenStep:
                 if self._owner not in other.owners and other.verdict is None:
                     other.owners.append(self._owner)
                     self._taken.entries.append(other)
+
+    def _another_witness(self, leaf: Tensor, entries: list[Entry]) -> Tensor | None:
+        held = self._holdings
+        given = [v for e in entries for run in e.around for v in run.state if id(v) in held.ids]
+        others = given if any(value is leaf for value in given) else held.parameters
+        return next((other for other in others if other.grad is not None), None)
+
+    def _let_go_of_old_steps(self) -> None:
+        """While only another optimizer steps, keep of its steps no more than the first bad one."""
+        read = [e for e in self._taken.entries if e.stepped_on and e not in pending.queue]
+        bad = next((e.records[-1].step for e in read if e.records[-1].step.reported), None)
+        self._retire([entry for entry in read if entry.records[-1].step is not bad])
+
+    def _retire(self, entries: list[Entry]) -> None:
+        steps, retired = {step for entry in entries for step in entry.steps}, self._taken.retired
+        if len(retired) < _MOST_RETIRED:
+            retired.update(step.number for step in steps)
+        self._give_back(entries)
+        steps.difference_update(step for entry in self._taken.entries for step in entry.steps)
+        for _, _, known in self._witnesses.values():
+            known -= steps
 
     def _follows(self, entry: Entry) -> bool:
         """A detached loss belongs with the entry before it."""

@@ -41,8 +41,18 @@ class Router:
         self.is_torchs = step.__module__.startswith("torch.optim.")
         self.kind = step.__qualname__.partition(".")[0] if self.is_torchs else None
         self.is_fused = False  # by the user's own choice, as of the last `choose`
-        # By id of a parameter: its step count, its gradient's strides, and the route that they fit.
+        # By id of a parameter: its step count, its gradient's form, and the route that they fit.
         self.fitted: dict[int, tuple[object, object, Route]] = {}
+        self._masked: set[int] = set()
+        if optimizer.state:
+            self.find_masks()
+
+    def find_masks(self) -> None:
+        """A fused kernel's weight decay makes a NaN of an Inf in a weight. This waits, so it is for
+        the moments when state is created or loaded."""
+        if self.kind == "Adam":
+            weights = [p for group in self._optimizer.param_groups for p in group["params"]]
+            self._masked = hazards.infinite_among(weights)
 
     def choose(self, device: torch.device) -> Route:
         """For a step whose verdict is on `device`."""
@@ -52,7 +62,7 @@ class Router:
             if not group.get("fused"):
                 self.is_fused = False
                 is_default = group.get("fused") is None and group.get("foreach") is None
-                options = *map(group.get, _MUST_BE_NUMBERS), *group.get("betas", ())
+                options = *map(group.get, _MUST_BE_NUMBERS), *(group.get("betas") or ())
                 if kind not in _NEVER_READ or private.has_patched_step(optimizer):
                     route = max(route, Route.WAIT)
                 elif kind not in ("Adam", "SGD") or not is_default or Tensor in map(type, options):
@@ -79,14 +89,22 @@ class Router:
                 else:
                     known = fitted.get(id(parameter))
                     mark = state.get("step", state) if state else None
-                    if not known or known[0] is not mark or known[1] != gradient.stride():
-                        known = fitted[id(parameter)] = self._fit(parameter, state or {}, group)
+                    if (
+                        not known
+                        or known[0] is not mark
+                        or known[1] != (gradient.stride(), gradient.dtype, device)
+                    ):
+                        known = fitted[id(parameter)] = self._fit(
+                            parameter, state or {}, group, device
+                        )
                     fit = known[2]
                 if fit > route:
                     route = fit
         return route
 
-    def _fit(self, parameter: Any, state: dict[str, Any], group: Any) -> tuple[Any, Any, Route]:
+    def _fit(
+        self, parameter: Any, state: dict[str, Any], group: Any, at: torch.device
+    ) -> tuple[Any, Any, Route]:
         device, gradient = parameter.device, parameter.grad
         if device.type in CAPTURABLE_DEVICES and "capturable" in group:
             # A step count on the host could not be taken back without a wait.
@@ -99,6 +117,7 @@ class Router:
             route = Route.WAIT
         elif (
             self.kind in ("Adam", "SGD")
+            and id(parameter) not in self._masked
             and device.type in ("cpu", *CAPTURABLE_DEVICES)
             and parameter.dtype in _FUSED_DTYPES
             and state.get("step", torch.empty(0, dtype=torch.float32)).dtype is torch.float32
@@ -113,7 +132,11 @@ class Router:
             route = Route.FOLD
         else:
             route = Route.UNDO
-        return state.get("step", state) if state else None, gradient.stride(), route
+        return (
+            state.get("step", state) if state else None,
+            (gradient.stride(), gradient.dtype, at),
+            route,
+        )
 
 
 def _is_laid_out_like(tensor: Tensor, parameter: Tensor) -> bool:

@@ -57,8 +57,8 @@ class Copy:
             if _has_foreach(live):
                 back = flag.to(live[0].device, live[0].dtype)
                 private.foreach_mul_(old, back)
-                private.foreach_mul_(live, 1 - back)
-                private.foreach_add_(live, old)
+                private.foreach_add_(old, private.foreach_mul(live, 1 - back))
+                private.foreach_copy_(live, old)  # a copy, since tied weights come twice
                 continue
             # On a lazy device `where` and `copy_` force an evaluation. Adding -0 changes no bit.
             back, zero = flag.to(live[0].device) != 0, -0.0 if live[0].is_floating_point() else 0

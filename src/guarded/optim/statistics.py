@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from guarded.compiler import dispatch, engine, private
 from guarded.optim.selecting import Copy, bits_of
 from guarded.passes.readings import stored
+from guarded.records.verdict import LAZY_DEVICES
 
 _NAMES = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -55,7 +56,7 @@ class Buffers:
         if skip is not None:
             # No forward has changed a layer that was frozen after the spare copy was made.
             frozen = [] if self._layers_saved else self._of_layers(training=False)
-            as_they_are = Copy([bits_of(b) for b in frozen if id(b) in self._in_spare])
+            as_they_are = Copy([_unversioned(b) for b in frozen if id(b) in self._in_spare])
             for before in copies:
                 before.put_back_if(skip)
             as_they_are.put_back_if(skip)
@@ -95,8 +96,14 @@ class Buffers:
             self._copies[key][1].refresh()
         else:
             with torch.inference_mode(False):
-                self._copies[key] = buffers, Copy(list(map(bits_of, buffers)))
+                self._copies[key] = buffers, Copy(list(map(_unversioned, buffers)))
         return self._copies[key][1]
+
+
+def _unversioned(buffer: Tensor) -> Tensor:
+    """A backward that is still to come has saved it, and would refuse to run after a write."""
+    bits = bits_of(buffer)
+    return bits if buffer.device.type in LAZY_DEVICES else bits.data
 
 
 def _before_forward(layer, args: tuple[Tensor]) -> None:  # type: ignore[no-untyped-def]

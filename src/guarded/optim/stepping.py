@@ -156,6 +156,8 @@ class Stepper:
                 if skip is None:
                     updater.repay(wait=True)
                     updater.optimizer.step()
+                    if route is Route.CREATE:
+                        updater.router.find_masks()
                 else:
                     updater.step_and_undo(skip, decision.verdict)
 

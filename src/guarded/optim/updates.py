@@ -58,6 +58,7 @@ class Updater:
         self._bits.clear()
         self._owed.clear()
         self.router.fitted.clear()
+        self.router.find_masks()
 
     def _undone(self, skip: Tensor, verdict: Verdict, optimizer: Optimizer) -> None:
         known, self._bits, counts = self._bits, {}, []

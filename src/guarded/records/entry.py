@@ -35,6 +35,7 @@ class Entry:
     opaque = False  # a reentrant checkpoint may hide more leaves
 
     in_gradients = False  # it has had its say in them, so it is no evaluation
+    stepped_on = False  # by one of its owners
     late = False  # an optimizer may have stepped between its end and its verdict
     spoilt = frozenset[int]()  # ids of leaves whose gradients an optimizer found bad
     judged = frozenset[int]()  # ids of leaves whose gradients it found good
@@ -61,7 +62,9 @@ class Entry:
         self.parts: list[Readings] = list(filter(None, map(READINGS, around)))
 
     def had_backward(self) -> bool:
-        return self.backward or any(r.number in r.call.went_back for r in self.records)
+        return self.backward or any(
+            r.call.recomputes or r.number in r.call.went_back for r in self.records
+        )
 
     def release(self) -> None:
         """A loss or an error that the user keeps holds these records, but not their tensors."""

@@ -53,6 +53,8 @@ def _act(wait: bool) -> None:
     for entry in capture.replays(wait):
         entry.thread = threading.get_ident()
         pending.submit(entry)
+    if wait:
+        pending.lift_futile_claims()
     pending.safe_point(None if wait else threading.get_ident(), wait)
 
 

@@ -9,8 +9,10 @@ import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, Protocol
 
+from guarded.blame.marks import codes_of
 from guarded.fault import Fault
 from guarded.passes.plan import Role
+from guarded.passes.readings import stored
 from guarded.records import verdict
 from guarded.records.entry import Entry
 from guarded.records.record import Step
@@ -146,6 +148,20 @@ def safe_point(thread: int | None, wait: bool = False, just_ended: Container[Ste
         entry.release()
         if found is not None:
             act(*found)
+
+
+def lift_futile_claims() -> None:
+    """An owner that never steps must not hide a backward with which another has spoilt weights."""
+    held = frozenset[int]().union(*(owner.holdings.ids for owner in live_owners()))
+    with _lock:
+        claimed = [
+            entry for entry in queue if entry.owners and entry.backward and not entry.captured
+        ]
+        send([entry for entry in claimed if entry.verdict is None], wait=True)
+    for entry in claimed:
+        others = (stored(leaf) for *_, leaf in entry.bad_gradients() if id(leaf) not in held)
+        if any(leaf.untyped_storage().nbytes() and codes_of(leaf) is not None for leaf in others):
+            entry.owners = []
 
 
 def _may_go_back(entry: Entry) -> bool:
