@@ -312,3 +312,27 @@ def test_a_fault_is_raised_in_the_thread_that_made_it():
     for thread in threads:
         thread.join()
     assert caught == {"bad": ["return torch.sqrt(x * self.weight).sum()"] * 20}
+
+
+@pytest.mark.parametrize("cause", ["vmap", "recompile limit"])
+def test_a_function_that_has_stopped_being_compiled_is_warned_of(cause):
+    function = compiled(lambda x: x.sqrt() * 2)
+    function(GOOD)
+    call = torch.func.vmap(function) if cause == "vmap" else function
+    limit = torch._dynamo.config.patch(recompile_limit=1 if cause != "vmap" else 8)
+    with limit, pytest.warns(RuntimeWarning, match="this call was not guarded"):
+        call(torch.ones(2, 3))
+
+
+@sees_results
+@pytest.mark.filterwarnings("error:guarded")
+def test_a_call_that_computes_nothing_or_is_told_to_run_eagerly_is_not_warned_of():
+    function = compiled(lambda x, active: x.sqrt() if active else x)
+    function(GOOD, True)
+    assert function(GOOD, False) is GOOD
+    with torch.compiler.set_stance("force_eager"):
+        function(GOOD, True)
+    other = torch.compile(lambda x: x.sqrt(), backend="eager")
+    with guarded.detect_anomaly():
+        other(GOOD)
+    other(GOOD)

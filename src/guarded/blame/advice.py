@@ -23,8 +23,8 @@ _FLOAT16 = "float16 ends at 65504; scale down earlier, or compute this in bfloat
 _INF_TIMES_0 = "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
 UNINITIALISED = "uninitialised memory is read before it is written; use zeros, or fill it"
 ONLY_WHEN_COMPILED = (
-    "only the compiled code makes it, so suspect the compiler's fusion and try inner='aot_eager'; "
-    "if it does not come back on the same inputs, it was transient, as a fault of the hardware is"
+    "only the compiled code makes it, unless an input has changed since: suspect the compiler, and "
+    "try inner='aot_eager'. If it does not come back on the same inputs, it was transient"
 )
 UNUSED_OUTPUT = (
     "if this output is only logged, detach it: a compiled backward also runs through an unused "

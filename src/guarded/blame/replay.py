@@ -26,7 +26,10 @@ from guarded.records.record import Record
 
 log = logging.getLogger("guarded")
 
-STAYS_FINITE = "in a replay, operator by operator, every value stayed finite"
+STAYS_FINITE = (
+    "a replay fired other probes than the run did, since all its values stayed finite; if no "
+    "weight or input has changed since, suspect the compiler or the hardware"
+)
 
 _HALF = (torch.float16, torch.bfloat16)
 _FUSED_FORMS = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.REDUCTION)

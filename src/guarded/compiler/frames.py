@@ -31,6 +31,7 @@ COMPILED_CALL = next(
     None,
 )
 _AOT = "runtime_wrappers.py"
+_hooks: set[Any] = set()
 _RESUMED = "torch_dynamo_resume_in"
 
 
@@ -41,7 +42,12 @@ def require_known_frames() -> None:
 
 def at_end_of_calls(callback: Callable[[], None]) -> Callable[[], Callable[[], None]]:
     """A hook for `locate`, in the form of Dynamo's: entering gives what is called on leaving."""
-    return itertools.repeat(callback).__next__
+    _hooks.add(hook := itertools.repeat(callback).__next__)
+    return hook
+
+
+def has_hook(variables: dict[str, Any], hook: Any) -> bool:
+    return hook in variables["self"].enter_exit_hooks
 
 
 def locate(
@@ -51,7 +57,7 @@ def locate(
 
     Returns the autograd node of a forward graph that `trains`, the frame of the outermost compiled
     call, the variables of the outermost call of any kind, and weak references to the outermost
-    module and the innermost. The compiled function gets `hook`, if it does not have it yet.
+    module and the innermost. The compiled function gets `hook`, unless it has one of ours.
     """
     context = compiled = outermost = innermost = root = module = None
     if trains:
@@ -70,7 +76,7 @@ def locate(
     variables = None
     if compiled is not None:
         variables = compiled.f_locals
-        if hook is not None and hook not in (hooks := variables["self"].enter_exit_hooks):
+        if hook is not None and _hooks.isdisjoint(hooks := variables["self"].enter_exit_hooks):
             hooks.append(hook)
             variables["cleanups"].append(hook())  # this call has begun without it
     if innermost is not None:
@@ -135,6 +141,10 @@ def resumed_at() -> tuple[str, int] | None:
     if code is None or not code.co_name.startswith(_RESUMED):
         return None
     return code.co_filename, code.co_firstlineno
+
+
+def is_forced_to_run_eagerly() -> bool:
+    return eval_frame._stance.stance != "default" or torch._dynamo.config.disable
 
 
 def has_left_out_a_checkpoint() -> bool:

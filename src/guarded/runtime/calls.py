@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+import warnings
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -52,7 +53,7 @@ def begin_step() -> Step:
 
 def join_eagerly() -> tuple[Call, bool]:
     """For probes outside a graph: a call of their own, and whether a compiled one is under way."""
-    _, frame, variables, root, _ = frames.locate(sys._getframe(1), hook=END_OF_CALL)
+    _, frame, variables, root, _ = frames.locate(sys._getframe(1), hook=_END_OF_ANY_CALL)
     call = join(frame, variables, root)
     return Call(call.step, call.root, call.captured), frame is not None
 
@@ -113,6 +114,8 @@ def given(call: Call, variables: dict[str, Any] | None) -> set[int]:
 
 def _end_call() -> None:
     call, frame = _thread.call, sys._getframe(1)
+    if call is None:
+        _warn_if_unguarded(frame)
     if call is None or call.frame is not frame:
         return
     failed = sys.exc_info()[1] is not call.handling
@@ -169,7 +172,26 @@ def _end_call() -> None:
             pending.safe_point(call.step.thread, just_ended=[call.step])
 
 
+def _warn_if_unguarded(frame: FrameType) -> None:
+    """A compiled function that has run guarded graphs has now run none."""
+    variables = frame.f_locals
+    is_ours = frames.has_hook(variables, END_OF_CALL)
+    if not is_ours or sys.exc_info()[1] is not None or frames.is_forced_to_run_eagerly():
+        return
+    result = variables.get(frames.RESULT, frames.UNKNOWN)
+    given = set(map(id, tensors_in([*variables["args"], *variables["kwargs"].values()])))
+    if result is frames.UNKNOWN or not given.issuperset(map(id, tensors_of_result(result))):
+        warnings.warn(
+            "guarded: a compiled function ran eagerly, so this call was not guarded. Dynamo does "
+            "that past its recompile limit, and for good after a torch.func transform over the "
+            "function; raise torch._dynamo.config.recompile_limit, or transform the uncompiled one",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
 END_OF_CALL = frames.at_end_of_calls(_end_call)
+_END_OF_ANY_CALL = frames.at_end_of_calls(_end_call)  # whose backend may be another
 
 
 def end_bare_graph(record: Record, outputs: Sequence[Any]) -> None:
