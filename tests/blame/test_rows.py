@@ -132,3 +132,15 @@ def test_when_another_error_ends_the_program_a_nan_before_it_is_reported(value):
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "ValueError" in errors
     assert ("born in the forward pass of `log1p`" in errors) == (value < 0)
+
+
+def test_a_derivative_is_named_for_its_operator_when_only_the_backward_runs_that():
+    first, last = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def loss(x, gain):
+        hidden = first(x)
+        size = torch.sqrt((hidden.square() + 1) * gain)
+        return last(hidden.tanh() + 0 * size).sum()  # Inductor drops the product from the forward
+
+    loss = compiled(loss, "inductor", replay_bytes=0)
+    assert fault_of(lambda: loss(torch.ones(2, 4), torch.tensor(-1.0)).backward()).op == "sqrt"

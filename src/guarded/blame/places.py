@@ -78,6 +78,10 @@ def forward_operator(site: Site) -> tuple[Record, list[Node]]:
         for other in home.program.gm.graph.nodes
         if (other.meta.get("seq_nr"), other.stack_trace) == key and other.op == "call_function"
     ]
+    if derivative and not pieces:  # the partitioner has left the operator to the backward alone
+        home, nodes = run, run.program.gm.graph.nodes
+        same = (n for n in nodes if (n.meta.get("seq_nr"), n.stack_trace) == key)
+        pieces = [n for n in same if n.meta.get("partitioner_tag") == "is_forward"]
     if not derivative:  # without gradients, all operators have one number
         pieces = [other for other in pieces if _call_name(other) == _call_name(node)]
     if not pieces:
