@@ -1,9 +1,11 @@
+import contextlib
 import logging
 
 import pytest
 import torch
 
 import guarded
+from guarded.testing import held_back
 
 # Any handler on this logger turns torch's structured tracing on, and pytest would add one.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None
@@ -23,3 +25,10 @@ def fresh_state():
     torch.manual_seed(0)
     yield
     guarded.reset()
+
+
+@pytest.fixture(params=["at_once", "late"])
+def delivery(request):
+    """Runs a test twice: as on the CPU, and with no verdict arriving until it is waited for."""
+    with held_back(1000) if request.param == "late" else contextlib.nullcontext():
+        yield request.param

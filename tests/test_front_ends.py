@@ -9,7 +9,6 @@ from support import compiled, fault_of, source_of
 from torch import nn
 
 import guarded
-from guarded.testing import held_back
 
 
 class Root(nn.Module):
@@ -48,12 +47,6 @@ FAULTS = {
     "input": (math.nan, 1.0, "input", "nan", None, "x"),
     "weight": (1.0, math.nan, "parameter", "nan", None, "root.weight"),
 }
-
-
-@pytest.fixture(params=["at_once", "late"])
-def delivery(request):
-    with held_back(1000) if request.param == "late" else contextlib.nullcontext():
-        yield
 
 
 def stepper(front_end):

@@ -1,6 +1,5 @@
 """Every row of a report is true, and only what matters is reported."""
 
-import contextlib
 import subprocess
 import sys
 
@@ -11,13 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import guarded
-from guarded.testing import held_back
-
-
-@pytest.fixture(params=["at_once", "late"])
-def delivery(request):
-    with held_back(1000) if request.param == "late" else contextlib.nullcontext():
-        yield
 
 
 class Exp(nn.Module):

@@ -20,12 +20,6 @@ from guarded.testing import held_back
 pytestmark = pytest.mark.filterwarnings("ignore:guarded.protect. the host waits")
 
 
-@pytest.fixture(params=["at_once", "late"])
-def delivery(request):
-    with held_back(1000) if request.param == "late" else contextlib.nullcontext():
-        yield
-
-
 def step(optimizer, *values):
     for value in values:
         for group in optimizer.param_groups:

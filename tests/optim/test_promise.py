@@ -1,6 +1,5 @@
 """Once `check()` has returned, weights and state are finite. A skip restores buffers too."""
 
-import contextlib
 import copy
 import math
 import pickle
@@ -11,15 +10,11 @@ from support import compiled, fault_of
 from torch import nn
 
 import guarded
-from guarded.testing import held_back
 
-pytestmark = pytest.mark.filterwarnings("ignore:guarded.protect")
-
-
-@pytest.fixture(autouse=True, params=["at_once", "late"])
-def delivery(request):
-    with held_back(1000) if request.param == "late" else contextlib.nullcontext():
-        yield
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:guarded.protect"),
+    pytest.mark.usefixtures("delivery"),
+]
 
 
 def assert_same(first, second):

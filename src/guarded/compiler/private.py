@@ -94,8 +94,7 @@ def step_twin(optimizer: Any, groups: list[dict[str, Any]], attributes: dict[str
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups, **attributes)
     twin._warned_capturable_if_run_uncaptured = True
-    step = type(optimizer).step
-    (step.__wrapped__ if getattr(step, "hooked", False) else step)(twin)
+    step_without_hooks(twin)
 
 
 def is_creating_state_for_a_checkpoint() -> bool:

@@ -55,7 +55,7 @@ def runs_on_cpu(target: Any) -> bool:
     """Whether an operator is known, and any installation of torch can compute it."""
     if find(name_for(target)) is not target:
         return False
-    return not isinstance(target, OpOverload) or (private.runs_on_cpu(target))
+    return not isinstance(target, OpOverload) or private.runs_on_cpu(target)
 
 
 class Recorded:

@@ -78,11 +78,9 @@ class Decider:
         self._in_place = False  # a CUDA graph holds the addresses of the tensors below
         self.head = torch.zeros(HEAD, dtype=torch.float64, device="cpu")
         self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
-        self.restart(0, 0, 0)
 
-    def restart(self, steps: int, skipped: int, in_a_row: int) -> None:
-        values = Outcome(skipped, in_a_row, 0, steps, 0, 0, 0, over=1, norm=0)
-        head = sharing.constant(values, self.head.dtype, self.head.device)
+    def restart(self, start: Outcome) -> None:
+        head = sharing.constant(start, self.head.dtype, self.head.device)
         if self._in_place:
             self.head[:HEAD].copy_(head)
         else:

@@ -61,8 +61,8 @@ class Ledger:
         pending.add_owner(self)
 
     def restart(self, steps: int, skipped: int, in_a_row: int) -> None:
-        self.decider.restart(steps, skipped, in_a_row)
         self._last = Outcome(skipped, in_a_row, 0, steps, 0, 0, 0, over=1.0, norm=0.0)
+        self.decider.restart(self._last)
         self._faults_in_a_row = in_a_row
 
     def add(self, decision: Decision) -> None:

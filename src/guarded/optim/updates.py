@@ -80,13 +80,15 @@ class Updater:
                         counts.append((value, None if key == "step" else value.clone()))
                     else:
                         state.append(bits(value))
-            copies = [(Copy([*map(bits, weights), *state]), skip)]
+            weight_bits = list(map(bits, weights))
+            parts = [([*weight_bits, *state], skip)]
             if weights[0].device.type in CAPTURABLE_DEVICES and group.get("capturable") is False:
                 group["capturable"] = True
                 # With that, Adam computes 0 / 0 at a learning rate of 0, where no weight may move.
                 if isinstance(rate := group["lr"], Tensor) or rate == 0:
                     still = (skip + (rate == 0)).clamp(max=1).reshape(())
-                    copies = [(Copy(list(map(bits, weights))), still), (Copy(state), skip)]
+                    parts = [(weight_bits, still), (state, skip)]
+            copies = [(Copy(tensors), flag) for tensors, flag in parts]
             private.step_twin(optimizer, [group], {})
             for before, flag in copies:
                 before.put_back_if(flag)

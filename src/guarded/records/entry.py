@@ -97,9 +97,10 @@ class Entry:
         link = forward.links.get(argument)
         if link is None or link.grad_fn is None or record_of(link.grad_fn) is not None:
             return []
-        norms = self.upstream_norms
-        spoilt = self.spoilt.union(id(norms.state[i]) for i in norms.fired()) if norms else None
-        return [leaf for leaf in self.upstream if id(leaf) in (spoilt or self.spoilt)]
+        spoilt = self.spoilt
+        if (norms := self.upstream_norms) is not None:
+            spoilt = spoilt.union(id(norms.state[index]) for index in norms.fired())
+        return [leaf for leaf in self.upstream if id(leaf) in spoilt]
 
     def bad_gradients(self) -> Iterator[tuple[Record, int, Tensor]]:
         seen = set()
