@@ -4,7 +4,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet
 VERSIONS = 2.11.0 2.13.0 newest
 
-.PHONY: demo test lint versions
+.PHONY: demo test trainers lint versions
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/demo.py
@@ -12,6 +12,11 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
 		$(VENV)/bin/python -m pytest -n auto --dist loadfile $(ARGS)
+
+# The slow real trainers. DeepSpeed builds an extension with the ninja of this environment.
+trainers: $(VENV)/.trainers
+	PATH="$(abspath $(VENV))/bin:$$PATH" OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+		$(VENV)/bin/python -m pytest -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -32,11 +37,16 @@ $(VENV)/.demo: pyproject.toml
 	$(PIP) torch==2.13.0 -e .
 	touch $@
 
-# TorchRec asks for the CUDA build of fbgemm, so it goes in without its dependencies.
+# TorchRec asks for the CUDA build of fbgemm, and OpenVINO for a telemetry package, so they go in
+# without their dependencies.
 $(VENV)/.dev: $(VENV)/.demo
 	$(PIP) -e ".[dev]"
 ifeq ($(shell uname -s),Linux)
 	$(PIP) torch==2.13.0 fbgemm-gpu-cpu==1.8.0 tensordict torchmetrics==1.0.3 pyre-extensions iopath
-	$(PIP) --no-deps torchrec==1.8.0
+	$(PIP) --no-deps torchrec==1.8.0 openvino==2026.5.1
 endif
+	touch $@
+
+$(VENV)/.trainers: $(VENV)/.dev
+	$(PIP) torch==2.13.0 -e ".[trainers]"
 	touch $@

@@ -1,10 +1,13 @@
 import contextlib
 import logging
+import os
+import sys
 
 import pytest
 import torch
 
 import guarded
+from guarded.records import memory
 from guarded.testing import held_back
 
 # Any handler on this logger turns torch's structured tracing on, and pytest would add one.
@@ -22,9 +25,13 @@ def pytest_collection_modifyitems(items):
 def fresh_state():
     torch.compiler.reset()
     guarded.reset()
+    memory.finite_steps_wanted.clear()  # by the optimizers of earlier tests, until a collection
     torch.manual_seed(0)
     yield
     guarded.reset()
+    os.environ.pop("ACCELERATE_DYNAMO_BACKEND", None)  # TrainingArguments may set it
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(params=["at_once", "late"])

@@ -19,8 +19,10 @@ LAYERS = [
     "blame",
     "faultfiles runlog",
     "runtime testing",
+    "health",
     "backends anomaly traced watching recording",
     "optim",
+    "measuring",
     "__init__",
     "integrations cli __main__",
 ]
@@ -30,6 +32,7 @@ TREES = {
 }
 # Of Python itself, of other libraries, and of our own objects.
 NOT_TORCHS = {"_getframe", "_replace", "_fields", "_result", "_env", "_jt_dict", "_optimizer"}
+NOT_TORCHS |= {"_logger_connector", "_prepare"}
 
 
 def module_named(dotted):
@@ -85,5 +88,6 @@ def test_private_names_of_torch_stand_under_compiler_only():
         "_set_counts",
         "_in_a_trainer",
     }  # our optimizer's
-    found["integrations.transformers"] -= {"_in_a_trainer"}
+    found["integrations.transformers"] -= {"_counts", "_set_counts", "_in_a_trainer"}
+    found["cli.summary"] -= {"_in_this_process"}
     assert {name: names for name, names in found.items() if names} == {}

@@ -3,26 +3,35 @@
 from guarded import passes, testing
 from guarded.anomaly.mode import detect_anomaly
 from guarded.backends import backend
+from guarded.backends import targets as _targets  # noqa: F401
 from guarded.blame.names import register
 from guarded.fault import Fault, NonFiniteError
 from guarded.faultfiles.loading import load_fault
+from guarded.health.alerts import Alert
+from guarded.measuring.benchmark import benchmark
 from guarded.optim.clipping import clip_grad_norm_, grad_norm
 from guarded.optim.losses import probe_loss
 from guarded.optim.protection import protect
 from guarded.optim.scalars import as_scalar
+from guarded.optim.spikes import Spikes
 from guarded.runtime.control import check, poll, reset
+from guarded.runtime.coverage import coverage
 from guarded.runtime.fused_norms import backward_norms
 from guarded.traced.instrument import instrument
 from guarded.watching.watch import watch
 
 __all__ = [
+    "Alert",
     "Fault",
     "NonFiniteError",
+    "Spikes",
     "as_scalar",
     "backend",
     "backward_norms",
+    "benchmark",
     "check",
     "clip_grad_norm_",
+    "coverage",
     "detect_anomaly",
     "grad_norm",
     "instrument",

@@ -4,20 +4,23 @@ import contextlib
 import dataclasses
 import linecache
 import math
+import operator
 import os
 from typing import Any, Literal
 
 Phase = Literal["input", "parameter", "forward", "backward", "optimizer", "outside"]
-Kind = Literal["nan", "inf"]
+Kind = Literal["nan", "inf", "spike"]
 
 _MOST_SUSPECTS_SHOWN = 5
+_MOST_SAMPLES_SHOWN = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """A non-finite value that reached something that matters, and the place where it was born.
+    """A non-finite value that reached something that matters, or a spike, and where it began.
 
     `str(fault)` is the report. `details` holds the rows of it that no other field gives.
+    `samples` are the rows of the batch at fault, worst first, within its `microbatch` and `rank`.
 
     >>> fault = guarded.Fault(phase="input", kind="nan", tensor="x", step=3, exact=True)
     >>> print(fault)
@@ -44,6 +47,10 @@ class Fault:
     source_lines: tuple[tuple[str, int, str], ...] = dataclasses.field(
         default=(), compare=False, repr=False
     )
+    samples: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "samples", tuple(map(operator.index, self.samples)))
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain JSON values."""
@@ -51,6 +58,7 @@ class Fault:
         del fields["source_lines"]
         fields["suspects"] = [list(place) for place in self.suspects]
         fields["details"] = [list(row) for row in self.details]
+        fields["samples"] = list(self.samples)
         return fields
 
     def __str__(self) -> str:
@@ -65,6 +73,8 @@ class Fault:
                 rows.append(("suspects", f"and {len(self.suspects) - len(shown)} more"))
         elif self.file and self.line:
             rows.append(("source", self._source(self.file, self.line)))
+        if self.samples:
+            rows.append(("samples", self._samples()))
         lines, previous = [self._headline()], None
         for label, text in (*rows, *self.details):
             lines.append(f"  {'' if label == previous else label:<8} {text}")
@@ -76,6 +86,13 @@ class Fault:
         text = kept[0] if kept else linecache.getline(file, line)
         return f"{short_path(file)}:{line}   {text.strip()}".rstrip()
 
+    def _samples(self) -> str:
+        shown = ", ".join(map(str, self.samples[:_MOST_SAMPLES_SHOWN]))
+        if len(self.samples) == 1:
+            return f"row {shown} of the batch"
+        more = len(self.samples) - _MOST_SAMPLES_SHOWN
+        return f"rows {shown}{f' and {more} more' if more > 0 else ''} of the batch, worst first"
+
     def _headline(self) -> str:
         likely = "" if self.exact else "probably "
         op = f" of `{self.op}`" if self.op else ""
@@ -85,11 +102,15 @@ class Fault:
             "forward": f"{likely}born in the forward pass{op}",
             "backward": f"{likely}born in the backward pass{op}",
             "optimizer": f"{likely}born in the optimizer's update of `{self.tensor}`",
-            "outside": "came from code that is not guarded" + (f" (`{self.op}`)" if op else ""),
+            "outside": f"{likely}born in `{self.op}`, in code that is not guarded"
+            if op
+            else "came from code that is not guarded",
         }[self.phase]
         when = f"step {self.step}"
         when += f", micro-batch {self.microbatch}" if self.microbatch else ""
         when += f", rank {self.rank}" if self.rank else ""
+        if self.kind == "spike":
+            return f"Gradient spike, {when}"
         return f"{'NaN' if self.kind == 'nan' else 'Inf'} {what}, {when}"
 
 

@@ -11,13 +11,14 @@ from guarded.fault import Fault
 Level = Literal["ends", "standard", "ops"]
 LEVELS = ("ends", "standard", "ops")
 PREFIX = "guarded."
+Compiler = Callable[..., Callable[..., Any]]  # takes a graph and its example inputs
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     level: Level = "standard"
     on_fault: str | Callable[[Fault], object] = "raise"
-    inner: str = "inductor"
+    inner: str | Compiler = dataclasses.field(default="inductor", hash=False)
     replay_bytes: int | None = None
     loss_scaling: bool | None = None
     ignore: tuple[str, ...] = ()
@@ -26,11 +27,14 @@ class Options:
     max_fault_files: int = 8
     max_fault_bytes: int = 4 * 2**30
     uninitialised: str | None = None
+    rerun: bool = True
 
     def __post_init__(self) -> None:
         require_one_of("level", self.level, LEVELS)
-        require_one_of("inner", self.inner, ("inductor", "aot_eager"))
+        if not isinstance(self.inner, str) and not callable(self.inner):
+            raise ValueError(f"inner must be a backend's name or a callable, not {self.inner!r}")
         require_one_of("loss_scaling", self.loss_scaling, (None, True, False))
+        require_one_of("rerun", self.rerun, (True, False))
         require_one_of("uninitialised", self.uninitialised, (None, "nan", "zero"))
         if not callable(self.on_fault) and self.on_fault not in ("raise", "warn"):
             raise ValueError(
@@ -50,6 +54,11 @@ class Options:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, _folder(name, getattr(self, name)))
 
+    @property
+    def inner_is_foreign(self) -> bool:
+        """Whether it is another compiler than the two that the probes are written for."""
+        return self.inner not in ("inductor", "aot_eager")
+
     def updated(self, changes: Mapping[str, Any]) -> "Options":
         known = [field.name for field in dataclasses.fields(self)]
         for name in changes:
@@ -67,8 +76,14 @@ class Options:
         )
 
 
+def name_of(backend: str | Compiler) -> str:
+    if isinstance(backend, str):
+        return backend
+    return getattr(backend, "__name__", type(backend).__name__)
+
+
 def split_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Separate the `options=` of torch.compile into ours, without the prefix, and Inductor's."""
+    """Separate the `options=` of torch.compile into ours, without the prefix, and the rest."""
     ours = {k.removeprefix(PREFIX): v for k, v in options.items() if k.startswith(PREFIX)}
     theirs = {k: v for k, v in options.items() if not k.startswith(PREFIX)}
     for field in dataclasses.fields(Options):

@@ -56,7 +56,8 @@ def test_the_fault_is_that_of_the_backend(value, phase):
         with context:
             model(GOOD).backward()
             found = fault_of(lambda: model(batch(value)).backward()).to_dict()
-        return {key: found[key] for key in found.keys() - {"details", "source_lines"}}
+        # Only the backend can replay a batch to find its rows.
+        return {key: found[key] for key in found.keys() - {"details", "source_lines", "samples"}}
 
     expected = fault(compiled(Model()), contextlib.nullcontext())
     assert expected["phase"] == phase

@@ -162,7 +162,7 @@ def test_probed_graphs_are_written_to_the_dump_folder(tmp_path):
     [
         ({"levle": "ops"}, "unknown guarded option 'levle'; choose from level"),
         ({"level": "all"}, "level must be one of 'ends', 'standard', 'ops'"),
-        ({"inner": "eager"}, "inner must be one of"),
+        ({"inner": "eagre"}, "inner must be one of"),
         ({"on_fault": "skip"}, "guarded.protect"),
         ({"replay_bytes": -1}, "replay_bytes must be"),
         ({"ignore": [1]}, "ignore must hold"),

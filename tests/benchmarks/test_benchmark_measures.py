@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import guarded
-from benchmarks import counting, plan, timing, variants, workloads
+from benchmarks import counting, plan, variants, workloads
 from benchmarks.job import Job, Line
+from guarded.measuring import timing
 
 TINY = Job("steps", "mlp", tuple(variants.VARIANTS), size="tiny", inner="aot_eager")
 
@@ -48,6 +49,12 @@ def test_ratios_pair_times_of_one_round_so_drift_cancels():
     assert measures["pairs"] == 10
 
 
+def test_work_that_only_some_steps_do_shows_in_the_mean():
+    base = dict.fromkeys(range(50), 1.0)
+    measures = timing.compare(base, {**base, 7: 2.0})
+    assert (measures["ratio"][0], measures["mean_ratio"]) == (1, 1.02)
+
+
 def test_a_contender_that_fails_midway_leaves_the_others():
     lives = iter(range(3))
     contenders = [
@@ -56,7 +63,7 @@ def test_a_contender_that_fails_midway_leaves_the_others():
         timing.Contender("other", lambda: None),
     ]
     line = Line(TINY, io.StringIO())
-    assert list(timing.race(contenders, 0, line)) == ["base", "other"]
+    assert list(timing.race(contenders, 0, "cpu", line.fail)) == ["base", "other"]
     assert "StopIteration" in rows_of(line)["mortal"]["failed"]
 
 
@@ -65,7 +72,7 @@ def test_a_compile_during_the_timing_is_an_error():
     function = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
     contender = timing.Contender("base", lambda: function(torch.ones(next(lengths))))
     with pytest.raises(RuntimeError, match="compiled while steps were timed"):
-        timing.race([contender], 0, Line(TINY, io.StringIO()))
+        timing.race([contender], 0, "cpu")
 
 
 def test_a_variant_that_is_silently_unguarded_is_found_out():
@@ -127,7 +134,7 @@ def test_protected_optimizers_are_seen_to_skip(section, workload, monkeypatch):
 )
 def test_the_other_protected_set_ups(section, workload, variant, monkeypatch):
     rows = run_section(section, workload, monkeypatch)
-    assert set(rows) == {"stock", "protected", variant}
+    assert set(rows) == {"stock", "protected", variant, *["spikes"] * (section == "default")}
     assert rows["protected"]["verified"]
     assert rows[variant]["peak"] > 0
 

@@ -211,9 +211,9 @@ def test_an_operator_that_breaks_the_graph_is_named_by_its_line(replay_bytes):
     fault = fault_of(
         lambda: function(logits, torch.tensor([[1, 1, 1]]), torch.tensor([4])).backward()
     )
-    assert (fault.phase, fault.kind, fault.exact) == ("outside", "inf", False)
+    assert (fault.phase, fault.kind, fault.exact) == ("outside", "inf", replay_bytes is None)
     assert "F.ctc_loss" in source_of(fault)
-    assert "Backward" in fault.op
+    assert fault.op == "ctc_loss"
 
 
 @torch.compiler.disable
@@ -230,8 +230,8 @@ def test_a_gradient_born_in_a_graph_break_is_named_by_its_line(replay_bytes):
 
     x = torch.zeros(2, requires_grad=True)
     fault = fault_of(lambda: compiled(loss, replay_bytes=replay_bytes)(x).backward())
-    assert (fault.phase, source_of(fault)) == ("outside", "root = eager_root(hidden)")
-    assert fault.op == "SqrtBackward0"
+    source = "return x.sqrt()" if replay_bytes is None else "root = eager_root(hidden)"
+    assert (fault.phase, fault.op, source_of(fault)) == ("outside", "sqrt", source)
 
 
 @TIERS
@@ -239,14 +239,14 @@ def test_a_gradient_born_in_an_eager_loss_is_not_blamed_on_the_model(replay_byte
     model = compiled(Stack(), replay_bytes=replay_bytes)
     fault = fault_of(lambda: (model(torch.randn(2, 4)) * 0).sqrt().sum().backward())
     assert (fault.phase, fault.exact) == ("outside", False)
-    assert "eager" in rows(fault, "why")[0]
+    assert (fault.op, rows(fault, "why")[0][:22]) == ("sqrt", "the derivative of sqrt")
 
 
 @TIERS
-def test_a_value_from_eager_code_before_the_model_names_its_grad_fn(replay_bytes):
+def test_a_value_from_eager_code_before_the_model_names_its_operator(replay_bytes):
     x = torch.zeros(2, 4, requires_grad=True)
     fault = fault_of(lambda: step(compiled(Stack(), replay_bytes=replay_bytes), x.log()))
-    assert (fault.phase, fault.op) == ("outside", "LogBackward0")
+    assert (fault.phase, fault.op) == ("outside", "log")
 
 
 def test_a_value_is_followed_through_eager_code_between_graphs():

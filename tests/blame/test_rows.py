@@ -22,7 +22,7 @@ class Exp(nn.Module):
         return torch.exp(scores).softmax(0)
 
 
-@pytest.mark.parametrize("name", ["price (usd)", "a,b", "men's", "a[0]", "both \" and '"])
+@pytest.mark.parametrize("name", ["price (usd)", "a,b", "men's", "a[0]", "a\\b", "both \" and '"])
 @pytest.mark.parametrize("has_weights", [False, True])
 def test_a_module_name_is_whole_and_can_be_ignored(name, has_weights):
     class Net(nn.Module):
@@ -99,17 +99,16 @@ def test_an_output_that_is_only_logged_gets_the_advice_to_detach_it():
     assert "detach it" not in str(fault_of(lambda: alone(torch.zeros(2)).backward()))
 
 
-def test_a_nan_that_a_replay_does_not_make_points_at_the_compiler():
-    calls = []
+def test_a_nan_that_only_the_compiled_code_makes_points_at_the_compiler():
+    def sharpen(x, gain):  # the maximum is subtracted from a product that is rounded otherwise
+        return (x.view(-1, 2).sin().t()[0] * gain).softmax(0)
 
-    @torch.library.custom_op("guarded_tests::flaky", mutates_args=())
-    def flaky(x: torch.Tensor) -> torch.Tensor:
-        calls.append(None)
-        return x * (torch.nan if len(calls) == 1 else 1)
-
-    flaky.register_fake(torch.empty_like)
-    fault = fault_of(lambda: compiled(lambda x: flaky(x).softmax(0))(torch.ones(2)))
-    assert dict(fault.details)["why"].startswith("only the compiled code makes it")
+    batch = torch.randn(10, 5), torch.tensor([1e14])
+    if torch.compile(sharpen)(*batch).isfinite().all():
+        pytest.skip("this Inductor computes it as eager code does")
+    why = dict(fault_of(lambda: compiled(sharpen, "inductor")(*batch)).details)["why"]
+    assert "suspect the compiler" in why
+    assert "transient" not in why
 
 
 @pytest.mark.parametrize("value", [1.0, -2.0])
@@ -136,3 +135,24 @@ def test_a_derivative_is_named_for_its_operator_when_only_the_backward_runs_that
 
     loss = compiled(loss, "inductor", replay_bytes=0)
     assert fault_of(lambda: loss(torch.ones(2, 4), torch.tensor(-1.0)).backward()).op == "sqrt"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="see Versions in docs/limits.md")
+@pytest.mark.parametrize("figure", [lambda y: y.sum() / y.sum(), lambda y: y.square().sum().sqrt()])
+def test_a_figure_that_spoils_the_gradients_is_called_unused_only_if_it_is(figure):
+    weight, logged = nn.Parameter(torch.ones(2)), []
+
+    @compiled
+    def loss_of(x):
+        logged.append(figure(weight * x))
+        return weight.sum()
+
+    unused = fault_of(lambda: loss_of(torch.zeros(2)).backward())
+    assert "unused" in dict(unused.details)["why"]
+    used = fault_of(lambda: (loss_of(torch.zeros(2)) + logged[-1]).backward())
+    assert "unused" not in dict(used.details).get("why", "")
+
+
+def test_a_variance_that_overflows_is_not_said_to_have_one_element():
+    fault = fault_of(lambda: compiled(lambda x: x.var())(torch.tensor([0.0, 6e4]).half()))
+    assert "float16" in dict(fault.details)["why"]

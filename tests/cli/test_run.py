@@ -1,13 +1,10 @@
-import multiprocessing.spawn
 import subprocess
 import sys
 import textwrap
 
 import pytest
-import torch
 
 import guarded
-from guarded.cli import main
 
 FAULTY = """
 import torch
@@ -18,25 +15,6 @@ def loss_of(x):
 {}
 run(-torch.ones(2, requires_grad=True)).backward()
 """
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """The command in this process, and afterwards all that it took over as it was."""
-    monkeypatch.chdir(tmp_path)
-    for owner, name in (
-        (torch, "compile"),
-        (multiprocessing.spawn, "get_preparation_data"),
-        (sys, "argv"),
-    ):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(script, *words):
-        (tmp_path / "train.py").write_text(textwrap.dedent(script))
-        return main(["run", "--inner", "aot_eager", *(words or ["train.py"])])
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -132,3 +110,15 @@ def test_a_spawned_process_is_guarded_and_its_log_is_flushed_at_exit(tmp_path):
     command = [sys.executable, "-m", "guarded", "run", "--inner", "aot_eager", "train.py"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=400)
     assert "NaN born in the forward pass of `sqrt`" in (tmp_path / "run.jsonl").read_text()
+
+
+@pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])
+def test_a_handler_at_exit_can_pickle_the_scripts_classes(tmp_path, words):
+    script = (
+        "import atexit, pickle\nclass A: pass\natexit.register(lambda: print(pickle.dumps(A())))"
+    )
+    (tmp_path / "train.py").write_text(script)
+    command = [sys.executable, "-m", "guarded", "run", *words]
+    assert (
+        "__main__" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    )

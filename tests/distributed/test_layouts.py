@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -330,3 +330,25 @@ def state_dict_on_one_rank(rank):
 
 def test_the_checkpoint_helpers_may_run_on_one_rank(ranks):
     assert ranks[2].run(state_dict_on_one_rank) == [3, 3]
+
+
+def accumulate_unsynced(rank, reduce_dtype):
+    model, policy = Net(), MixedPrecisionPolicy(reduce_dtype=reduce_dtype)
+    fully_shard(model, mp_policy=policy).compile(backend=guarded.backend(inner="aot_eager"))
+    optimizer = guarded.protect(torch.optim.AdamW(model.parameters()), 1.0, model=model)
+    for step in range(4):
+        for microbatch in range(3):
+            model.set_requires_gradient_sync(microbatch == 2)
+            floor = -1.0 if (rank, step, microbatch) == (1, 2, 1) else 1.0
+            model(data(step), torch.tensor([1.0, floor])).backward()
+        optimizer.step()
+        model.zero_grad()
+    guarded.check()
+    fault = optimizer.last_fault
+    return optimizer.stats.skipped, fault.step, fault.rank, fault.microbatch, fault.op
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64])
+def test_a_micro_batch_that_fsdp_does_not_reduce_is_part_of_its_step(ranks, reduce_dtype):
+    first, second = ranks[2].run(accumulate_unsynced, reduce_dtype)
+    assert (first[:3], second) == ((1, 2, 1), (1, 2, 1, 1, "sqrt"))

@@ -139,6 +139,8 @@ def test_a_changed_byte_is_an_error_or_harmless(tmp_path):
         lambda m: m.update(version="one"),
         lambda m: m["fault"].update(phase="sideways"),
         lambda m: m["record"].update(sink=[99, 0]),
+        lambda m: m.update(source_lines=[["train.py", 1.5, ""]]),
+        lambda m: m.update(source_lines=[[["train.py"], 1, ""]]),
         lambda m: next(t for t in m["tensors"] if "data" in t).update(stored_shape=[2**40]),
         lambda m: sqrt_node(m).update(args=[{"node": "missing"}]),
     ],
@@ -181,3 +183,21 @@ def test_probes_that_name_no_node_are_damage(tmp_path):
             new.writestr(name, old.read(name))
     with pytest.raises(ValueError, match="is damaged"):
         guarded.load_fault(tmp_path / "x").replay()
+
+
+def test_a_replay_keeps_the_line_of_a_loss_in_the_users_loop(tmp_path):
+    faults = []
+    backend = guarded.backend(inner="aot_eager", fault_dir=tmp_path, on_fault=faults.append)
+    loss = (torch.compile(torch.nn.Linear(4, 4), backend=backend)(torch.ones(4)) - 50).sqrt().sum()
+    loss.backward()
+    again = guarded.load_fault(min(tmp_path.glob("*.guarded"))).replay()
+    assert (again.op, again.line) == ("sqrt", faults[0].line)
+    assert "negative" in dict(again.details)["why"]
+
+
+def test_a_fault_from_detect_anomaly_replays_from_its_file(tmp_path):
+    weight = torch.tensor([-1.0, 2.0], requires_grad=True)
+    with pytest.raises(guarded.NonFiniteError), guarded.detect_anomaly(fault_dir=tmp_path):
+        weight.log().sum().backward()
+    saved = guarded.load_fault(min(tmp_path.glob("*.guarded")))
+    assert (saved.replay().op, *(v.tolist() for v in saved.inputs().values())) == ("log", [-1, 2])

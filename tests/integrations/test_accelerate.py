@@ -36,7 +36,7 @@ def test_the_documented_loop(tmp_path, monkeypatch):
     fault = loop["protected"].last_fault
     assert (fault.phase, fault.step, fault.microbatch) == ("input", 3, 0)
     board = events.EventAccumulator(str(tmp_path / "runs" / "demo")).Reload()
-    assert [event.value for event in board.Scalars("skipped_steps")] == [0] * 3 + [1] * 5
+    assert [event.value for event in board.Scalars("skipped")] == [0] * 3 + [1] * 5
 
     accelerator, model = type(loop["accelerator"])(), torch.nn.Linear(4, 1)
     protected = guarded.protect(torch.optim.AdamW(model.parameters()))

@@ -1,4 +1,5 @@
 import copy
+import csv
 import math
 
 import pytest
@@ -189,6 +190,30 @@ def test_the_metrics_reach_tensorboard(tmp_path):
     assert list(monitor.lrs) == ["lr-Adam"]
 
 
+def test_health_goes_to_the_loggers_once_in_each_logged_step(tmp_path):
+    model, logger = Regression(), pl.loggers.CSVLogger(tmp_path)
+    fit(model, batches(8), guard(), logger=logger, log_every_n_steps=2, accumulate_grad_batches=2)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = [row for row in csv.DictReader(file) if row["guarded/grad_norm/net.0"]]
+    assert [row["step"] for row in rows] == ["1", "3"]
+    norms = [math.hypot(*(float(r[f"guarded/grad_norm/net.{i}"]) for i in (0, 2))) for r in rows]
+    assert norms == pytest.approx(model.norms_seen[1::2])
+
+
+def test_a_spike_is_skipped_also_just_after_a_resume(tmp_path):
+    first = trainer_with(guard(spikes=True), limit_val_batches=0)
+    first.fit(Regression(), batches(40))
+    first.save_checkpoint(path := tmp_path / "first.ckpt")
+    rows, callback = batches(3), guard(spikes=True)
+    rows.dataset[1][:, 4] = 1e4
+    trainer_with(callback, max_epochs=2, limit_val_batches=0).fit(
+        Regression(), rows, ckpt_path=path
+    )
+    (optimizer,) = callback.protected_optimizers
+    assert (optimizer.last_fault.kind, optimizer.last_fault.step) == ("spike", 41)
+    assert optimizer.stats.skipped == 1
+
+
 def test_an_overflow_that_is_clipped_by_value_is_still_skipped():
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30)
     plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
@@ -212,3 +237,31 @@ def test_a_copy_made_during_a_fit_runs_its_own_weights(kind):
     if kind is Regression:
         copies.twin.training_step(rows).backward()
         assert copies.twin.net[0].weight.grad is not None
+
+
+def test_a_step_past_lightning_is_said_to_be_unprotected(recwarn):
+    class Bare(Manual):
+        def optimizers(self):
+            return super().optimizers(use_pl_optimizer=False)
+
+    fit(Manual(), batches(), guard())
+    assert not [w for w in recwarn if "guarded" in str(w.message)]
+    fit(Bare(), batches(), guard())
+    assert sum("past Lightning" in str(w.message) for w in recwarn) == 1
+
+
+@pytest.mark.filterwarnings("error:guarded")
+def test_an_epoch_that_only_renews_statistics_is_no_reason_to_warn():
+    model = Regression()
+    model.net.insert(1, nn.BatchNorm1d(4))
+    averaging = pl.callbacks.StochasticWeightAveraging(1e-3, swa_epoch_start=1, annealing_epochs=1)
+    fit(model, batches(3), callback := guard(), averaging, max_epochs=2)
+    assert callback.protected_optimizers[0].stats.skipped == 0
+
+
+def test_a_second_fit_goes_on_counting():
+    trainer, model = trainer_with(callback := guard(), limit_val_batches=0), Regression()
+    trainer.fit(model, batches())
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, batches(bad={2}))
+    assert callback.protected_optimizers[0].last_fault.step == 8

@@ -192,6 +192,14 @@ def test_resuming(make, tmp_path, kind):
         assert (result.metrics["skipped_steps"], resumed.protected_optimizer.stats.steps) == (1, 6)
 
 
+def test_steps_count_on_from_the_checkpoint_of_a_plain_trainer(make, tmp_path):
+    arguments = {"save_strategy": "steps", "save_steps": 3}
+    make(Regression(), samples(), transformers.Trainer, arguments).train()
+    resumed = make(Regression(), samples(bad={4}))
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert resumed.protected_optimizer.last_fault.step == 4
+
+
 def test_checkpoints_keep_their_names(make, tmp_path):
     trainer = make(gpt(), texts(1), arguments={"save_strategy": "epoch"})
     trainer.train()
@@ -200,6 +208,33 @@ def test_checkpoints_keep_their_names(make, tmp_path):
     )
     assert not any(problems.values())
     torch.testing.assert_close(loaded.state_dict(), trainer.model.state_dict())
+
+
+def test_health_goes_to_the_loggers_and_not_to_the_console(make, capsys, monkeypatch):
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            seen.append(logs)
+
+    monkeypatch.setattr(guarded.integrations.transformers, "_FULL_LOGS_KEPT", 2)
+    seen, trainer = [], make(Regression(), samples(), callbacks=[Logger])
+    trainer.train()
+    norms = [math.hypot(row["grad_norm/body"], row["grad_norm/head"]) for row in seen[:-1]]
+    assert norms == pytest.approx(logged(trainer, "grad_norm"))
+    assert any(name.startswith("activation/") for name in seen[-2])
+    assert len(logged(trainer, "grad_norm/head")) == 2
+    printed = capsys.readouterr().out
+    assert "skipped_steps" in printed
+    assert "grad_norm/" not in printed
+
+
+def test_a_spike_is_skipped_also_just_after_a_resume(make, tmp_path):
+    data, arguments = samples(42), {"save_strategy": "steps", "save_steps": 38}
+    data[40]["labels"] = torch.tensor(1e4)
+    for checkpoint in (None, str(tmp_path / "checkpoint-38")):
+        trainer = make(Regression(), data, arguments={**arguments, "learning_rate": 0}, spikes=True)
+        assert trainer.train(checkpoint).metrics["skipped_steps"] == 1
+        fault = trainer.protected_optimizer.last_fault
+        assert (fault.kind, fault.step) == ("spike", 40)
 
 
 def test_training_twice_with_an_optimizer_of_ones_own(make):
@@ -368,3 +403,11 @@ def test_the_run_log_has_the_loss_that_the_trainer_logs(make, tmp_path):
     lines = [json.loads(line) for line in path.read_text().splitlines()]
     losses = [line["loss"] for line in lines if line["type"] == "step"]
     assert losses == pytest.approx(logged(trainer, "loss"), rel=1e-3)
+
+
+def test_train_loss_with_a_bad_step_and_a_short_last_one(make):
+    arguments = {"gradient_accumulation_steps": 4}
+    trainer = make(Regression(), samples(9, bad={4, 5, 6, 7}), arguments=arguments)
+    result = trainer.train()
+    first, _, last = logged(trainer, "loss")
+    assert result.training_loss == pytest.approx((first + last) / 2)

@@ -1,9 +1,12 @@
 """Which backwards are part of a step."""
 
 import contextlib
+import copy
+import gc
 import math
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -209,3 +212,93 @@ def test_a_protected_optimizer_that_never_steps_hides_no_fault_from_a_bare_one()
     bare.step()
     guarded.check()
     assert (len(faults), idle.stats.steps) == (1, 0)
+
+
+@pytest.mark.parametrize("clears", ["model", "optimizer"])
+def test_the_loss_of_an_eager_model_goes_with_its_gradients(clears):
+    model = nn.Linear(4, 1)
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 0.1))
+    with pytest.raises(guarded.NonFiniteError):  # noqa: PT012
+        guarded.probe_loss(model(GOOD[0]) + math.inf).backward()
+        (model if clears == "model" else optimizer).zero_grad()
+        guarded.check()
+    guarded.probe_loss(model(GOOD[0])).backward()
+    optimizer.step()
+    loss = guarded.probe_loss(model(GOOD[0]) + math.inf)
+    optimizer.zero_grad()  # before the backward, so it still counts
+    loss.backward()
+    optimizer.step()
+    guarded.check()
+    assert (optimizer.stats.skipped, optimizer.last_fault.step) == (1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:guarded.protect")
+@pytest.mark.parametrize("bad", [math.nan, 1e25], ids=["gradients too", "statistics alone"])
+def test_a_step_inside_a_compiled_call_takes_the_buffers_of_that_call(bad, clock):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 0.1), model=model)
+
+    @compiled
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    for number in range(7):
+        step(torch.randn(3, 4) * (bad if number == 2 else 1))
+        clock and clock.tick()
+    guarded.check()
+    assert (optimizer.stats.skipped, optimizer.last_fault.step) == (1, 2)
+    assert model[0].running_var.isfinite().all()
+
+
+def test_the_last_skip_of_a_dropped_optimizer_is_not_raised_in_the_next_run(clock, caplog):
+    model = nn.Linear(4, 1)
+    optimizer, forward = guarded.protect(torch.optim.SGD(model.parameters())), compiled(model)
+    for x in (GOOD[0], BAD["gradient"][0]):
+        forward(x).backward()
+        optimizer.step()
+    del optimizer
+    gc.collect()
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        guarded.check()
+    assert "came in with the input" in caplog.text + "".join(str(w.message) for w in said)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_buffer_that_the_forward_replaces_is_mended(bad):
+    class Centre(nn.Linear):
+        def forward(self, x):
+            self.mean = 0.5 * self.mean + 0.5 * x
+            return super().forward(x - self.mean)
+
+    model = Centre(4, 1)
+    model.register_buffer("mean", torch.zeros(4))
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model)
+    forward = compiled(model)
+    for x in (GOOD[0], GOOD[0] * bad, GOOD[0]):
+        optimizer.zero_grad()
+        forward(x).backward()
+        optimizer.step()
+    guarded.check()
+    assert (optimizer.stats.skipped, model.mean.tolist()) == (1, [0.75] * 4)
+
+
+@pytest.mark.parametrize(
+    "assigned",
+    [torch.tensor([0, -math.inf]), torch.ones(2).to_sparse(), torch.ones(1).expand(2)],
+    ids=["mask", "sparse", "expanded"],
+)
+def test_a_buffer_that_the_user_assigns_stays_as_it_is(assigned):
+    model = nn.Linear(4, 1)
+    model.register_buffer("given", torch.zeros_like(assigned))
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model)
+    model.given = tensor = copy.copy(assigned)
+    before = assigned.to_dense().clone()
+    model(BAD["gradient"][0]).backward()
+    optimizer.step()
+    assert model.given is tensor
+    assert torch.equal(tensor.to_dense(), before)

@@ -153,3 +153,19 @@ def test_sparse_gradients(kind, mode):
                 (model(torch.tensor([1, 1, 3])).sum() * factor).backward()
                 optimizer.step()
     assert_same(table.weight, twin.weight)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_on_the_bare_optimizer_makes_no_step_wait():
+    weight = torch.nn.Parameter(torch.ones(2))
+    bare = torch.optim.AdamW([weight])
+    scheduler = torch.optim.lr_scheduler.LinearLR(bare)
+    optimizer, waits = guarded.protect(bare), []
+    with guarded.testing.held_back(2) as clock:
+        for _ in range(4):
+            weight.grad = torch.ones(2)
+            optimizer.step()
+            scheduler.step()
+            clock.tick()
+            waits.append(clock.waits)
+    assert waits == [1] * 4  # the first step creates the state

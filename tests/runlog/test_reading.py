@@ -8,6 +8,7 @@ import pytest
 
 from guarded.runlog import lines
 from guarded.runlog.reading import read_log
+from guarded.runlog.summary import Timeline
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXT = (SAMPLES / "version1.jsonl").read_text()
@@ -36,6 +37,22 @@ def assert_is_the_sample(history):
 @pytest.mark.parametrize("version", range(1, lines.VERSION + 1))
 def test_each_format_version_still_opens(tmp_path, version):
     assert_is_the_sample(read(tmp_path, (SAMPLES / f"version{version}.jsonl").read_bytes()))
+
+
+def test_health_and_alerts_belong_to_the_attempt_that_logged_them(tmp_path):
+    history = read(tmp_path, (SAMPLES / "version2.jsonl").read_bytes())
+    assert list(history.figures) == [("headroom", "tête"), ("weight_norm", "embed")]
+    assert [list(record.values) for record in history.health] == [[8, 1.5], [4]]
+    assert list(map(Timeline(history).entry_of, [*history.health, *history.alerts])) == [0, 4, 4]
+    assert (history.alerts[0].module, history.alerts[0].measure) == ("tête", "headroom")
+
+
+@pytest.mark.parametrize(
+    "figures", ['{"a":1}', '{"a":{"b":"x"}}', '{"a":{"b":null}}', '{"a":{"b":[1]}}', "{]}"]
+)
+def test_a_damaged_health_record_is_left_out(tmp_path, figures):
+    history = read(tmp_path, f'{TEXT}{{"type":"health","step":3,"figures":{figures}}}\n')
+    assert (history.health, history.figures, history.unreadable) == ([], {}, [len(RECORDS) + 1])
 
 
 SAVED_AGAIN = {
@@ -121,3 +138,9 @@ def test_a_line_that_never_ends_is_refused(tmp_path):
         file.truncate(2**31)
     with pytest.raises(ValueError, match="a line of over"):
         read_log(str(tmp_path / "run.jsonl"), lambda *_: None)
+
+
+@pytest.mark.parametrize("piece", ["1 ", '{"type" ', '{"text": "a"}\n'])
+def test_a_large_foreign_file_is_refused_from_its_start(tmp_path, piece):
+    with pytest.raises(ValueError, match="none of its lines is a record"):
+        read(tmp_path, piece * 500_000 + ("" if piece.startswith('{"type') else TEXT))

@@ -1,5 +1,6 @@
 """The page, in a real browser."""
 
+import dataclasses
 import math
 import os
 import shutil
@@ -74,13 +75,16 @@ def hover(browser, element, down=0):
     from selenium.webdriver import ActionChains
 
     ActionChains(browser).move_to_element_with_offset(element, 0, down).perform()
+    return ActionChains(browser)
 
 
 def test_one_bad_step_among_many_shows_in_each_chart(browser, show, tmp_path):
     find = show(*run_with_a_fault(tmp_path, 20_000, at=15_000))
     assert [find(f"#total-{name}").text for name in ("steps", "skipped")] == ["20,000", "1"]
+    assert find("#range").text == "Steps 14,904 to 15,031"
+    find("#whole").click()
     reddish = "red > 150 && green < 110"
-    for canvas, height in (("loss", 0.98), ("norm", 0.1), ("heat", 0.75)):
+    for canvas, height in (("loss", 0.98), ("norm", 0.05), ("heat", 0.75)):
         marks = painted(browser, canvas, height, reddish)
         assert marks
         assert marks == pytest.approx([0.75] * len(marks), abs=0.004)
@@ -106,6 +110,53 @@ def test_a_fault_shows_its_source_and_path_and_leads_to_its_step(browser, show, 
     assert 450 < first < 500 < last < 650
     find("#next").click()
     assert find("#range").text == "Steps 504 to 631"
+
+
+def night(name="head"):
+    """An alert at step 30,000, a spike at 40,000 and a NaN at 50,000."""
+    alert = guarded.Alert(name, "headroom", 30_000, 2.0, (("cure", name),))
+    spike = guarded.Fault("backward", "spike", module="embed", step=40_000, samples=(7, 2))
+    events = {
+        30_000: lines.alert(dataclasses.asdict(alert), str(alert), 0),
+        40_000: lines.fault(spike),
+        50_000: lines.fault(guarded.Fault("forward", "inf", "linear", name, step=50_000)),
+    }
+    yield lines.modules(["embed", name])
+    for step in range(100_000):
+        yield lines.step(step, 1.0, 1.0, 1.0, step in (40_000, 50_000), [1.0, 1.0])
+        if step % 50 == 0:
+            room = 2.0 if 29_950 <= step <= 50_000 else 4000.0
+            yield lines.health(step, {("headroom", "embed"): 4000.0, ("headroom", name): room})
+        yield events.get(step, "")
+
+
+def test_the_page_opens_on_the_first_sign_of_trouble(browser, show):
+    find = show(*night(MARKUP))
+    assert [find(f"#total-{name}").text for name in ("alerts", "spikes", "faults")] == ["1"] * 3
+    assert find("#range").text == "Steps 29,904 to 30,031"
+    assert "first NaN or Inf came at step 50,000" in find("#first").text
+    assert find("#figure-measure").text == "Headroom"
+    for selector in ("#first", "#figure-module", "#alerts h3", "#alerts dd", ".chosen"):
+        assert MARKUP in find(selector).get_property("textContent")
+    assert browser.find_elements("css selector", "img") == []
+    hot = painted(browser, "heat", 0.75, "red > blue + 60")
+    assert (min(hot), max(hot)) == pytest.approx(((29_950 - 29_904) / 128, 1), abs=0.01)
+    assert painted(browser, "heat", 0.25, "red > blue + 60") == []
+    hover(browser, find("#heat"), down=10)
+    assert f"{MARKUP}: 2," in find("#tip").get_property("textContent")
+
+    assert "7, 2" in find("#spikes dl").text
+    find("#spikes button").click()
+    assert find("#range").text == "Steps 39,904 to 40,031"
+    assert (find("#figure-measure").text, find("#figure-module").text) == ("Gradient norm", "embed")
+    hover(browser, find("#heat"), down=10).click().perform()
+    assert find("#figure-module").get_property("textContent") == MARKUP
+
+
+def test_a_quiet_run_says_so_and_shows_all_its_steps(show):
+    find = show(*(lines.step(step, 1.0, 1.0, 1.0, False, [1.0]) for step in range(500)))
+    assert find("#first").text == "No alert, spike or fault was logged."
+    assert find("#range").text == "Steps 0 to 499"
 
 
 def test_names_and_source_stay_text(browser, show, tmp_path):
@@ -144,3 +195,13 @@ def test_faults_of_other_ranks_and_repeats_are_gathered(tmp_path):
     assert (page.count("<article"), notes) == (2, [])
     assert 'id="total-faults">3<' in page
     assert "<code>op1</code>, step 7, rank 1" in page
+
+
+def test_a_spike_has_the_samples_of_the_rank_that_it_came_from(tmp_path):
+    steps = [lines.step(i, 1.0, 1.0, 1.0, False, []) for i in range(9)]
+    for name, samples in (("run.jsonl", ()), ("run.rank1.jsonl", (7,))):
+        rows = (("samples", "row 7 of the batch"),) if samples else ()
+        spike = guarded.Fault("backward", "spike", step=2, rank=1, samples=samples, details=rows)
+        (tmp_path / name).write_text("".join([*steps, lines.fault(spike)]))
+    page, _ = make_page(str(tmp_path / "run.jsonl"), lambda done, total: None)
+    assert (page.count("<article"), "row 7" in page) == (1, True)

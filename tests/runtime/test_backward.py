@@ -183,3 +183,21 @@ def test_a_compiled_training_step_is_guarded_and_compiles_nothing_of_ours(delive
     fault = fault_of(lambda: run(ours, [GOOD, ZERO]))
     assert (fault.phase, fault.exact) == ("backward", True)
     assert "torch.sqrt" in source_of(fault)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("rerun", [False, True])
+def test_a_forward_fault_is_not_blamed_on_the_input_of_a_later_checkpoint(
+    delivery, reentrant, rerun
+):
+    def call(block, x, scale):
+        return checkpoint(block, x, 2 * scale - 1, use_reentrant=reentrant)
+
+    model, x = Stack(call, rerun=rerun), torch.ones(3, requires_grad=True)
+    fault = fault_of(lambda: model(x, bad=1).backward())
+    assert (fault.phase, fault.module, fault.op, fault.exact) == (
+        "forward",
+        "blocks.1",
+        "sqrt",
+        True,
+    )

@@ -1,6 +1,7 @@
 """What a healthy step asks of the host when verdicts are late: counts, so no timing is needed."""
 
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import guarded
+from guarded.health import sampling
 from guarded.runtime import pending
 from guarded.testing import held_back
 
@@ -88,8 +90,11 @@ def work(blocks, make):
 )
 def test_a_step_and_each_further_block_stay_within_their_counts(make, monkeypatch):
     monkeypatch.setattr(pending, "owners", ())  # those of other tests would be asked too
+    monkeypatch.setattr(sampling, "requests", [])
+    if "deepspeed" not in sys.modules:  # accelerate imports it wherever it is installed
+        monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
     calls, operators = work(1, make)
-    assert 0 < len(calls) <= 80, calls
+    assert 0 < len(calls) <= 80, " ".join(calls)
     assert 0 < len(operators) <= 16, operators
     monkeypatch.setattr(pending, "owners", ())
     more_calls, more_operators = work(5, make)

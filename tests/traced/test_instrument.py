@@ -490,3 +490,15 @@ def test_an_export_that_would_drop_the_checks_is_warned_of(strict):
     checked = guarded.instrument(symbolic(Model()))
     with pytest.warns(RuntimeWarning, match="torch.export drops the checks"):
         torch.export.export(checked, (GOOD,), strict=strict)
+
+
+@pytest.mark.parametrize(("value", "op"), [(0.0, "sqrt"), (-1.0, "sqrt"), (torch.nan, None)])
+def test_an_exact_fault_can_be_replayed_from_its_file(value, op, tmp_path):
+    checked = guarded.instrument(
+        torch.fx.symbolic_trace(lambda x: x.sqrt().sum()), fault_dir=tmp_path
+    )
+    fault = fault_of(lambda: checked(torch.full((2,), value, requires_grad=True)).backward())
+    saved = guarded.load_fault(next(tmp_path.iterdir()))
+    assert (saved.replay().op, saved.replay().phase) == (op, fault.phase)
+    [given] = saved.inputs().values()
+    assert torch.allclose(given, torch.full((2,), value), equal_nan=True)

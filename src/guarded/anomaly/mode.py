@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-import logging
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
@@ -12,14 +12,13 @@ from typing import Any, TypeVar, cast
 import torch
 
 from guarded.anomaly.session import Session
+from guarded.blame.tracing.apart import compilation_off
 from guarded.compiler import dispatch, engine, frames
 from guarded.fault import Fault, NonFiniteError
 from guarded.options import Options
-from guarded.runtime import pending
+from guarded.runtime import crashes, pending
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-log = logging.getLogger("guarded")
 
 
 class detect_anomaly:
@@ -45,6 +44,7 @@ class detect_anomaly:
         ignore: str | Sequence[str] = (),
         loss_scaling: bool | None = None,
         uninitialised: str | None = None,
+        fault_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         if function:
             raise TypeError(
@@ -57,6 +57,7 @@ class detect_anomaly:
                 "ignore": ignore,
                 "loss_scaling": loss_scaling,
                 "uninitialised": uninitialised,
+                "fault_dir": fault_dir,
             }
         )
 
@@ -80,7 +81,7 @@ class detect_anomaly:
         stack, _thread.scopes = _thread.scopes[-1], _thread.scopes[:-1]
         with stack:
             if isinstance(error, RuntimeError) and "returned nan values" in str(error):
-                _attach(error, _thread.session.explain_latest_nan())
+                crashes.attach(error, _thread.session.explain_latest_nan())
         if engine.in_backward():
             return  # not a safe point
         try:
@@ -89,7 +90,7 @@ class detect_anomaly:
         except NonFiniteError as ours:
             if error is None:
                 raise
-            _attach(error, ours.fault)
+            crashes.attach(error, ours.fault)
 
     def __call__(self, function: _Function) -> _Function:
         if not callable(function) or inspect.isclass(function):
@@ -116,9 +117,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_lock = threading.Lock()
-_process_wide = contextlib.ExitStack()
-_sessions = 0
 
 
 @contextlib.contextmanager
@@ -126,40 +124,9 @@ def _session(options: Options) -> Iterator[Session]:
     session = Session(options)
     hook = torch.nn.modules.module.register_module_forward_hook
     try:
-        with _compilation_off(), hook(session.after_module), session:
+        with compilation_off(), hook(session.after_module), session:
             _thread.session = session
             yield session
     finally:
         _thread.session = None
         session.close()
-
-
-@contextlib.contextmanager
-def _compilation_off() -> Iterator[None]:
-    """Dynamo would skip each frame that it meets under a dispatch mode, for good.
-
-    The switch is one for all threads, so the first to enter sets it and the last resets it.
-    """
-    global _sessions
-    with _lock:
-        if not _sessions:
-            _process_wide.enter_context(torch.compiler.set_stance("force_eager"))
-            _process_wide.enter_context(dispatch.without_global_hook_warning())
-        _sessions += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _sessions -= 1
-            if not _sessions:
-                _process_wide.close()
-
-
-def _attach(error: BaseException, fault: Fault | None) -> None:
-    """Another error is on its way out. It keeps its place, and the fault is not lost."""
-    if fault is None:
-        return
-    if hasattr(error, "add_note"):
-        error.add_note(f"guarded: {fault}")
-    else:
-        log.warning("guarded: %s", fault)

@@ -13,15 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guarded.anomaly import report
-from guarded.anomaly.calls import Buffers, ModuleNames, label_arguments
-from guarded.anomaly.events import Event, Scene
 from guarded.anomaly.leaves import LeafHooks
-from guarded.anomaly.tracer import Tracer
-from guarded.anomaly.variables import user_place
 from guarded.blame import advice, marks, names
 from guarded.blame.finding import Finding, describe
 from guarded.blame.marks import Mark
+from guarded.blame.tracing import report
+from guarded.blame.tracing.calls import Buffers, ModelTracer, label_arguments
+from guarded.blame.tracing.ledger import writers
 from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.fault import Fault
@@ -30,11 +28,11 @@ from guarded.passes.plan import Role
 from guarded.passes.uninitialised import FILLINGS
 from guarded.records import history
 from guarded.records.entry import Entry
+from guarded.records.outputs import tensors_in
 from guarded.records.program import Program
 from guarded.records.record import Call, Record, Step, record_of
 from guarded.records.verdict import Readings, Verdict
-from guarded.runtime import calls, pending
-from guarded.runtime.outputs import tensors_in
+from guarded.runtime import calls, pending, steps
 
 log = logging.getLogger("guarded")
 
@@ -57,14 +55,13 @@ class _Backward:
     compiled: bool = False  # it runs a guarded graph whose forward came before the session
 
 
-class Session(Tracer):
+class Session(ModelTracer):
     """All that happens on one thread inside its outermost `detect_anomaly`."""
 
     def __init__(self, options: Options) -> None:
         super().__init__()
         self.use(options)
         self._thread = threading.get_ident()
-        self._names = ModuleNames(self.ledger)
         self._root: FrameType | None = None  # the outermost module call
         self._forward: _Forward | None = None
         self._backward: _Backward | None = None
@@ -75,18 +72,8 @@ class Session(Tracer):
         self._seeded_by = Callers([])  # those who have called `backward`
 
     def use(self, options: Options) -> None:
-        self.options = options
+        self.options, self.keeps_culprits = options, options.fault_dir is not None
         self.garbage = FILLINGS[options.uninitialised] if options.uninitialised else None
-
-    def scene(self, callers: Callers) -> Scene:
-        for frame in callers.modules():
-            module = frames.uncompiled(frames.module_of(frame))
-            if (name := self._names.of(module)) is not None:
-                return Scene(user_place(callers), name, type(module).__name__)
-        return Scene(user_place(callers))
-
-    def revise(self, event: Event, kind: str) -> None:
-        event.in_forward = event.scene.module is not None
 
     def before(self, op: Any, args: Sequence[Any], callers: Callers) -> None:
         if engine.in_backward():
@@ -169,7 +156,7 @@ class Session(Tracer):
         if modules and modules[-1] is not self._root:
             self._root = modules[-1]
             root = frames.module_of(self._root)
-            self._names.learn(root)
+            self.names.learn(root)
             if not any(buffers.root is root for buffers in self._forward.buffers):
                 self._forward.buffers.append(Buffers(root))
         if starts:
@@ -231,7 +218,7 @@ class Session(Tracer):
                     self._backward.bad.setdefault(id(leaf), (self._name_of(leaf), mark))
 
     def _name_of(self, leaf: Tensor) -> str:
-        name = self._names.of_parameter(leaf)
+        name = self.names.of_parameter(leaf)
         for dense in dense_parts(leaf)[:1] if name is None else ():
             label = self.ledger.label_of(dense)
             name = (label and label.name) or self.variable(dense, self._seeded_by)
@@ -277,7 +264,7 @@ class Session(Tracer):
     def _open_step(self) -> Step:
         """Code without modules has steps too. Autograd's own thread may be the first to tell."""
         if self._step is None:
-            self._step = calls.begin_step()
+            self._step = steps.begin()
             self._step.thread = self._thread
         return self._step
 
@@ -292,7 +279,7 @@ class Session(Tracer):
     def _judge(self, value: Tensor, reached: str, least: int, callers: Callers) -> None:
         for dense in dense_parts(value):
             mark = self.read(dense, callers)
-            if mark is not None and mark.codes.max() >= least:
+            if mark is not None and (mark.codes.max() >= least or _overflowed(mark, dense)):
                 self._found(mark, reached)
 
     def _found(self, mark: Mark, reached: str) -> None:
@@ -310,3 +297,9 @@ class Session(Tracer):
         program = Program.of_readings([Role.RESULT], self.options)
         record = Record(program, call, readings, [], explain=lambda *_: fault)
         pending.submit(Entry([record], trains=False, verdict=Verdict.of([math.nan])))
+
+
+def _overflowed(mark: Mark, result: Tensor) -> bool:
+    birth = marks.find_birth(mark, writers)
+    is_made = birth.mask is None and not getattr(birth.mark.site, "literal", True)
+    return is_made and marks.can_overflow(birth.mark.op, result)

@@ -14,7 +14,7 @@ from guarded.backends.running import around_graph
 from guarded.compiler import compiled_autograd, frames, inner, interfaces
 from guarded.compiler.signature import graph_break_of, read_arguments, read_held
 from guarded.fault import Fault
-from guarded.options import Level, Options, split_options
+from guarded.options import Compiler, Level, Options, name_of, split_options
 from guarded.passes.graphs import require_graph_module
 from guarded.passes.uninitialised import fill_uninitialised
 
@@ -42,14 +42,18 @@ class Backend:
         changes, theirs = split_options(options or {})
         ours = self.options.updated(changes)
         settings = None
+        # As torch.compile would call it.
+        passed = {key: value for key, value in (("mode", mode), ("options", theirs)) if value}
         if ours.inner == "inductor":
             settings = inner.inductor_settings(mode, theirs)
-        elif mode or theirs:
+        elif ours.inner == "aot_eager" and passed:
             raise ValueError(f"{mode or next(iter(theirs))!r} is for Inductor, not for aot_eager")
         if any(isinstance(value, list | tuple | dict) for value in example_inputs):
             if not compiled_autograd.is_running():
                 raise TypeError("the guarded backend needs a graph that takes no containers")
             warn()
+            if settings is None:
+                return around_backward(_find(ours.inner)(gm, list(example_inputs), **passed))
             return around_backward(inner.compile_unguarded(gm, example_inputs, settings))
         if ours.uninitialised is not None:
             for module in gm.modules():
@@ -59,13 +63,30 @@ class Backend:
         state, held = read_held(gm)
         arguments = [*read_arguments(gm, example_inputs), *state]
         guard = Guard(ours, arguments, graph_break_of(gm), frames.resumed_at())
-        if settings is None:
-            return around_graph(inner.compile_with_aot_eager(gm, example_inputs, guard), held)
-        return around_graph(inner.compile_with_inductor(gm, example_inputs, guard, settings), held)
+        if settings is not None:
+            compiled = inner.compile_with_inductor(gm, example_inputs, guard, settings)
+        elif ours.inner_is_foreign:
+            interfaces.require(inner.FOREIGN)
+            from guarded.compiler.foreign import compile_with
+
+            function, name = _find(ours.inner), name_of(ours.inner)
+            compiled = compile_with(function, name, gm, example_inputs, guard, passed)
+        else:
+            compiled = inner.compile_with_aot_eager(gm, example_inputs, guard)
+        return around_graph(compiled, held)
 
     def reset(self) -> None:
         """Called by torch.compiler.reset."""
         inner.reset_cuda_graphs()
+        if self.options.inner_is_foreign:
+            getattr(_find(self.options.inner), "reset", lambda: None)()
+
+
+def _find(name: str | Compiler) -> Compiler:
+    function = inner.find(name)
+    if isinstance(function, Backend) or function is backend:
+        raise ValueError("inner names the compiler that runs inside guarded, not guarded itself")
+    return function
 
 
 checkpoints_are_compiled = False  # a trainer has seen to that
@@ -89,7 +110,7 @@ def backend(
     *misplaced: NoReturn,
     level: Level = "standard",
     on_fault: str | Callable[[Fault], object] = "raise",
-    inner: str = "inductor",
+    inner: str | Compiler = "inductor",
     replay_bytes: int | None = None,
     loss_scaling: bool | None = None,
     ignore: str | Sequence[str] = (),
@@ -98,6 +119,7 @@ def backend(
     max_fault_files: int = Options.max_fault_files,
     max_fault_bytes: int = Options.max_fault_bytes,
     uninitialised: str | None = None,
+    rerun: bool = True,
     **unknown: Any,
 ) -> Backend:
     """The backend with options, for `torch.compile(model, backend=...)`.
@@ -106,7 +128,7 @@ def backend(
         level: how many probes: "ends", "standard" or "ops". All find the same faults; more
             probes narrow the blame where there is no replay.
         on_fault: "raise", "warn", or a callable that takes the `Fault`.
-        inner: the compiler, "inductor" or "aot_eager".
+        inner: the compiler: the name or the callable of any torch.compile backend.
         replay_bytes: the most memory kept alive for replay; 0 turns replay off.
         loss_scaling: whether a scaler handles overflowing gradients. By default one is assumed
             if the backward computes in float16.
@@ -116,6 +138,8 @@ def backend(
         max_fault_files: the most faults to save there.
         max_fault_bytes: the most bytes that they may take.
         uninitialised: "nan" or "zero", to fill what `torch.empty` returns.
+        rerun: after a fault in eager code, run that call of the model again to find the line.
+            False never runs your code a second time.
 
     >>> log = torch.compile(torch.log, backend=guarded.backend(inner="aot_eager"))
     >>> try:
@@ -131,4 +155,7 @@ def backend(
             "guarded.backend takes options by keyword and returns the backend: "
             "write backend=guarded.backend(), with the parentheses"
         )
-    return Backend(Options().updated({**given, **unknown}))
+    options = Options().updated({**given, **unknown})
+    if options.inner_is_foreign:
+        _find(options.inner)
+    return Backend(options)

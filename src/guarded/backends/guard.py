@@ -15,10 +15,12 @@ from guarded.backends.running import run_backward, run_forward
 from guarded.blame.names import relative_name
 from guarded.compiler import inner
 from guarded.compiler.signature import Argument, Signature, has_backward, read_signature
+from guarded.health.sampling import gauges_of
 from guarded.options import Options
+from guarded.passes.counts import is_figure_of_counts
+from guarded.passes.hidden import hidden_by
 from guarded.passes.plan import Ends, Probe, plan_probes
 from guarded.passes.probes import insert_fused
-from guarded.passes.standins import hidden_by
 from guarded.passes.values import dtype_of, static_numel
 from guarded.records.program import Place, Program
 
@@ -57,7 +59,7 @@ class Guard:
         trains = not backward and has_backward(clean)
         probes = plan_probes(clean.graph, self._ends(clean, signature, trains), self.options.level)
         if probes:
-            verdict, probes = insert_fused(probed.graph, probes)
+            verdict, probes = insert_fused(probed.graph, probes, self.options.inner_is_foreign)
             inner.add_output(probed, verdict)
         if self.options.dump_dir is not None:
             kind = "backward" if backward else "forward" if trains else "inference"
@@ -100,7 +102,12 @@ class Guard:
         ]
         results = [(i, n) for i, n in signature.results if every_result or static_numel(n) == 1]
         if not trains:
-            results += [(i, hidden) for i, n in signature.results for hidden in hidden_by(n)]
+            hidden = [(i, value) for i, n in signature.results for value in hidden_by(n)]
+            # An accuracy may be 0 / 0, but the scores behind its argmax must be finite.
+            hides = dict(hidden)
+            results = [(i, n) for i, n in results if not (i in hides and is_figure_of_counts(n))]
+            results += hidden
+        gauges = gauges_of(gm.graph, signature, self.arguments) if trains else []
         return Ends(
             results=results,
             updates=[
@@ -110,6 +117,7 @@ class Guard:
             ],
             gradients=signature.gradients,
             data=_on_the_device(gm, [*data, *small_tangents]),
+            gauged=_on_the_device(gm, [gauge.node for gauge in gauges if gauge.can_overflow]),
         )
 
     def _ignores(self, index: int) -> bool:

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from guarded.backends.compiled_autograd import take_over
 from guarded.compiler import compiled_autograd, engine, frames
-from guarded.records.memory import charge, keep
+from guarded.health import sampling
+from guarded.records.memory import charge, finite_steps_wanted, keep
 from guarded.records.program import Program
-from guarded.records.record import MOST_LINKED, RECORD, Link, Record
+from guarded.records.record import MOST_LINKED, NOTHING_KEPT, RECORD, Link, Record
 from guarded.records.verdict import Readings
-from guarded.runtime import backward, calls, fused_norms, pending
+from guarded.runtime import backward, calls, coverage, crashes, fused_norms, invocations, pending
 
 
 class _Thread(threading.local):
@@ -35,11 +36,13 @@ def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> C
     `held` are the parameters and buffers that the graph holds itself. They follow its arguments.
     """
     compiled, held = frames.undisabled(compiled), tuple(held)
+    # Dynamo compiles again if this changes, and AOTAutograd hides it while the graph runs.
+    autocast = invocations.current_autocast()
 
     @frames.never_traced
     def guarded_graph(*arguments: Any) -> Any:
         entered: list[Any] = [*arguments, *held]
-        _thread.entered = cell = [entered]
+        _thread.entered = cell = [entered, autocast]
         try:
             results = compiled(*arguments)
         finally:
@@ -55,17 +58,29 @@ def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> C
 
 
 def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any]) -> Any:
-    cell, _thread.entered = _thread.entered or [list(inputs)], None
+    cell, _thread.entered = _thread.entered or [list(inputs), None], None
     state, trains = cell[0], program.trains
     context, frame, variables, root, module = frames.locate(_caller(1), trains, calls.END_OF_CALL)
     call = calls.join(frame, variables, root)
     step = call.step
     step.bytes += program.footprint
+    weight = None if program.first_state is None else state[program.first_state]
+    if (key := (program.key, id(call.root), id(module), id(weight))) not in coverage.noted:
+        coverage.note(key, Record(program, call, None, [], state=state, module=module))
     memory = [] if call.captured else keep(program, inputs, step.bytes)
+    if call.invocation is NOTHING_KEPT and (program.is_part or root is not module):
+        invocations.keep(call, variables, program, cell[1])
     if program.updated_buffers and pending.owners and (trains or engine.in_function_forward()):
         pending.before_update(state, program.updated_buffers)
+    to_sample = list(inputs) if trains and sampling.requests else None
 
-    outputs, readings = compiled(inputs), None
+    try:
+        outputs, readings = compiled(inputs), None
+    except (RuntimeError, IndexError) as error:
+        crashes.explain_graph(
+            error, Record(program, call, None, memory, state=state, module=module)
+        )
+        raise
 
     if program.probes:
         vector, outputs = outputs[-1], outputs[:-1]
@@ -88,9 +103,11 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
     record = cell[0] = _new(Record)
     vars(record).update(
         program=program, call=call, readings=readings, memory=memory, number=len(call.records),
-        state=state, links=links, module=module, context=node, companions=[],
+        state=state, links=links, module=module, context=node, companions=[], compiled=compiled,
     )  # fmt: skip
     call.records.append(record)
+    if to_sample is not None:
+        sampling.take(record, to_sample, outputs)
     step.records.append(ref(record))
     del step.records[:-MOST_LINKED]
     if trains:
@@ -150,9 +167,16 @@ def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[An
     whole.records.append(record)
     call.went_back += (forward.number,)
     step.finished = True
+    if call.invocation:
+        call.invocation[0].went_back = True
+        if call.frame is not None:  # a whole step in one function, which must not run again
+            call.invocation.clear()
     if program.sample_leaf is not None:
         leaf = forward.state[program.sample_leaf]
-        whole.accumulates |= leaf is not None and leaf.grad is not None
+        is_clear = leaf is None or leaf.grad is None
+        whole.accumulates |= not is_clear
+        if program.has_weights and leaf is not None:
+            whole.turn = step.number, leaf, is_clear
         if (program.key, id(leaf) if program.has_weights else 0) not in fused_norms.plain:
             fused_norms.note(record, outputs, whole.gradients)
 
@@ -161,9 +185,9 @@ def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[An
         step.suspicious = True
     if not step.suspicious:
         done = [] if whole.retained else forward.memory
-        if is_read:
+        if is_read and not finite_steps_wanted:
             memory.clear()
             done.clear()
         elif memory or done:
-            charge(program.options.replay_bytes, step.bytes, memory, done)
+            charge(program.options.replay_bytes, step.bytes, memory, done, call.invocation)
     return outputs

@@ -23,8 +23,16 @@ _FLOAT16 = "float16 ends at 65504; scale down earlier, or compute this in bfloat
 _INF_TIMES_0 = "Inf times 0 and Inf minus Inf are NaN; apply the mask with where or masked_fill"
 UNINITIALISED = "uninitialised memory is read before it is written; use zeros, or fill it"
 ONLY_WHEN_COMPILED = (
-    "only the compiled code makes it, unless an input has changed since: suspect the compiler, and "
-    "try inner='aot_eager'. If it does not come back on the same inputs, it was transient"
+    "the compiled code makes it again on the same inputs, and eager operators do not: suspect the "
+    "compiler, and try inner='aot_eager'"
+)
+TRANSIENT = (
+    "it is transient: it does not come back on the same inputs; suspect the hardware, a race, or "
+    "an input that was overwritten"
+)
+COMPILED_OR_TRANSIENT = (
+    "eager operators do not make it: suspect the compiler, and try inner='aot_eager'. If it does "
+    "not come back on the same inputs, it was transient"
 )
 UNUSED_OUTPUT = (
     "if this output is only logged, detach it: a compiled backward also runs through an unused "
@@ -56,6 +64,7 @@ _FORWARD = {
     "scaled_dot_product_attention": "the scores overflow, or the mask holds +inf; scale or "
     "normalise the queries and keys",
     "layer_norm group_norm batch_norm rms_norm": "the variance overflows, or it is 0 and so is eps",
+    "weight_norm": "a row of the direction `v` is all zeros, so it is divided by a norm of 0",
     "linalg_vector_norm": "the squares overflow; divide by the largest magnitude first",
     "linalg_cholesky_ex": _NOT_DEFINITE,
     "linalg_inv_ex linalg_solve_ex linalg_solve_triangular linalg_slogdet": "the matrix is "
@@ -96,7 +105,7 @@ _WHY = {
 
 def why(phase: str, op: str | None, kind: str, inputs: Sequence[tuple[str, Tensor]]) -> str | None:
     if phase == "input":
-        return "the batch held it already; check the data and its preprocessing"
+        return "it was there when the model was called; check the data, and the code that made it"
     if phase == "parameter":
         return "it was there before this step; check initialisation, loading and the last update"
     op = public_name(op or "")
@@ -105,7 +114,7 @@ def why(phase: str, op: str | None, kind: str, inputs: Sequence[tuple[str, Tenso
         if kind == "inf":
             return "it counts a position that is masked; leave such positions out, as targets too"
         return _INF_TIMES_0
-    if (phase, op) in _WHY and not (op == "mean" and kind == "inf"):
+    if (phase, op) in _WHY and not (op in ("mean", "var", "std", "var_mean") and kind == "inf"):
         return _WHY[phase, op]
     if kind == "inf" and (op == "to" or any(v.dtype is torch.float16 for _, v in inputs)):
         return _FLOAT16
@@ -127,11 +136,23 @@ def path_rows(
     else:
         modules = [*map(module_of, stops[: MOST_STOPS_SHOWN - 2]), "...", module_of(stops[-1])]
     shown = list(dict.fromkeys(filter(None, modules)))
+    if shown[-1:] == ["..."]:
+        shown.pop()
     return [("path", " > ".join(shown))] if len(shown) > 1 else []
 
 
 def input_rows(inputs: Sequence[tuple[str, Tensor]]) -> list[tuple[str, str]]:
     return [("inputs", f"{name}: {summary(value)}") for name, value in inputs[:_MOST_INPUTS_SHOWN]]
+
+
+def as_replayed(rows: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """For operands that were computed again from weights or buffers that may have changed."""
+    return [
+        ("replayed", f"with later weights or buffers, {text}")
+        if label == "inputs"
+        else (label, text)
+        for label, text in rows
+    ]
 
 
 def summary(value: Tensor) -> str:

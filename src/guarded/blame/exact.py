@@ -9,14 +9,17 @@ from guarded.blame import links, marks, names, places
 from guarded.blame.links import Hop, Site
 from guarded.blame.marks import Lead, Mark
 from guarded.blame.origin import Origin
-from guarded.blame.replay import NotReplayable, Replay, replay
+from guarded.blame.replay import NotReplayable, Replay, depends_on_updates, replay
 from guarded.records.entry import Entry
 from guarded.records.record import Record
 
+THROUGH_EAGER_CODE = "the value passed through code that is not guarded"
 
-def exact_origin(entry: Entry, sink: Site) -> Origin:
+
+def exact_origin(entry: Entry, sink: Site, *known: Replay) -> Origin:
     """Raises NotReplayable if a run on the way cannot be made to repeat itself."""
     search = _Search(entry)
+    search.replays.update((attempt.record, attempt) for attempt in known)
     start = search.mark_at(sink)
     if start is None:
         raise NotReplayable("the replay gave a finite value")
@@ -37,21 +40,24 @@ def exact_origin(entry: Entry, sink: Site) -> Origin:
         path=[mark.site for mark in birth.path],
         mask=birth.mask.site if birth.mask else None,
         inputs=search.inputs_at(birth.mark.site),
-        caveat=None if certain else "the value passed through code that is not guarded",
+        inputs_are_later=search.inputs_are_later,
+        caveat=None if certain else THROUGH_EAGER_CODE,
         replays=search.replays,
     )
 
 
 def _made_eagerly(site: Site) -> bool:
-    """An Inf from eager code with a gradient may be a mask, or as well the log of 0."""
+    """An Inf from the model's eager code may be a mask, or as well the log of 0."""
     link = site.run.links.get(site.run.program.signature.arguments.get(site.node, -1))
-    return link is not None and link.grad_fn is not None
+    is_resumed = site.run.program.resumed_at is not None
+    return link is not None and (link.grad_fn is not None or (is_resumed and not link.from_caller))
 
 
 class _Search:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self.replays: dict[Record, Replay] = {}
+        self.inputs_are_later = False
 
     def replay_of(self, run: Record) -> Replay:
         if run not in self.replays:
@@ -82,6 +88,7 @@ class _Search:
     def _leads(self, lead: Lead, hops: list[Hop], through_a_loss: bool = False) -> list[Lead]:
         leads = []
         here = lead.mark.codes
+        relevant = here if lead.where is None else here * lead.where
         for site, direct in hops:
             if site.run.kept is None and not direct and not site.run.is_unusual():
                 continue
@@ -90,13 +97,17 @@ class _Search:
                 continue
             aligned = mark.codes.shape == here.shape and mark.codes.device == here.device
             if direct and aligned and not through_a_loss:
-                where = (here if lead.where is None else here * lead.where) > 0
+                where = relevant > 0
                 if (mark.codes * where).any():
                     leads.append(Lead(mark, where))
                 continue
-            overlaps = not aligned or bool((mark.codes * here).any())
-            if through_a_loss or mark.codes.max() <= here.max():
-                leads.append(Lead(mark, None, certain=overlaps and (direct or not through_a_loss)))
+            overlaps = not aligned or bool((mark.codes * relevant).any())
+            if through_a_loss:
+                leads.append(Lead(mark, None, certain=overlaps and direct))
+            elif mark.codes.max() <= here.max():
+                # Eager code may as well have dropped an Inf, as tanh does, and made its own fault.
+                is_alike = direct or bool(mark.codes.max() == marks.NAN)
+                leads.append(Lead(mark, None, certain=overlaps and is_alike))
         return leads
 
     def inputs_at(self, site: Site) -> list[tuple[str, torch.Tensor]]:
@@ -105,6 +116,7 @@ class _Search:
         else:
             run, pieces = places.forward_operator(site)
             wanted = places.inputs_of(pieces)
+        self.inputs_are_later = depends_on_updates(run, wanted)
         values = self.replay_of(run).values_of(wanted)
         named: list[tuple[Node, torch.Tensor]] = list(zip(wanted, values, strict=True))
         return [

@@ -1,24 +1,36 @@
 """Turn an entry whose verdict shows a fault into a `Fault`."""
 
-import contextlib
 import logging
 import math
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx import Node
 
-from guarded.blame import advice, links, names, places
-from guarded.blame.exact import exact_origin
+from guarded.blame import advice, links, names, places, samples
+from guarded.blame.eager.closer import (
+    look_closer,
+    look_closer_at_an_input,
+    look_closer_at_gradients,
+)
+from guarded.blame.exact import THROUGH_EAGER_CODE, exact_origin
 from guarded.blame.finding import Finding, describe
 from guarded.blame.links import Site
-from guarded.blame.marks import codes_of
-from guarded.blame.origin import Origin
-from guarded.blame.replay import STAYS_FINITE, NotReplayable, why_not
-from guarded.blame.suspects import likely_origin
-from guarded.compiler import engine, private
-from guarded.fault import Fault, Kind, Phase, kind_of
+from guarded.blame.marks import can_overflow, codes_of
+from guarded.blame.origin import Origin, failure
+from guarded.blame.places import operator_of_node
+from guarded.blame.replay import (
+    STAYS_FINITE,
+    NotReplayable,
+    plain_eager,
+    recurs_when_compiled,
+    why_not,
+)
+from guarded.blame.suspects import likely_origin, writes_inf
+from guarded.compiler import parallel, private
+from guarded.compiler.private import pytree
+from guarded.fault import Fault, kind_of
 from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import is_fill
@@ -26,6 +38,8 @@ from guarded.records.entry import Entry
 from guarded.records.record import Record, Sink
 
 log = logging.getLogger("guarded")
+
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 def blame(entry: Entry, sink: Sink) -> Fault:
@@ -37,6 +51,15 @@ def blame(entry: Entry, sink: Sink) -> Fault:
         else:
             origin = find_origin(entry, run, probe)
             finding = finding_of(origin, entry, run, reached_by(entry, run, probe))
+            # The input of a recomputed checkpoint is not the user's.
+            is_inner = finding.phase == "input" and origin.sites[0].run.call.recomputes
+            if is_inner or finding.phase == "outside" or origin.caveat == THROUGH_EAGER_CODE:
+                finding = look_closer(
+                    finding, entry, origin.sites[0], weights_are_overwritten(entry)
+                )
+            elif finding.phase == "input" and not entry.trains:
+                finding = look_closer_at_an_input(finding, entry)
+            finding = samples.with_samples(finding, origin)
     except Exception as error:
         finding = failure(
             error, "backward" if run.program.backward else "forward", kind_of(reading)
@@ -46,19 +69,21 @@ def blame(entry: Entry, sink: Sink) -> Fault:
             finding = witness(finding)
         except Exception:
             log.exception("guarded failed to add what a watched module saw to a fault")
+    entry.culprit = finding.culprit
     return describe(finding, run.step.number)
 
 
-def failure(error: Exception, phase: Phase, kind: Kind, reached: str | None = None) -> Finding:
-    log.exception("guarded found a fault but failed to find its origin")
-    return Finding(phase, kind, reached=reached, note=f"finding the origin failed: {error!r}")
-
-
-@contextlib.contextmanager
-def plain_eager() -> Iterator[None]:
-    """The graphs hold their own casts, whatever autocast the safe point happens to be under."""
-    with torch.no_grad(), engine.without_autocast():
-        yield
+def of_eager_gradients(entry: Entry, sink: Sink) -> Finding:
+    """For weights that no graph holds, when every graph of their backward has stayed finite."""
+    run, probe, reading = sink
+    leaf = run.state[probe.subject]
+    name = names.parameter_name(run, leaf) or names.unnamed(leaf)
+    reached = advice.gradients_reached(name, len(entry.sinks(run)))
+    why = f"no graph has made it; {advice.LOOK_INSIDE}"
+    found = Finding("outside", kind_of(reading), tensor=name, reached=reached, why=why)
+    if weights_are_overwritten(entry):
+        return found
+    return look_closer_at_gradients(found, [entry], (), {})
 
 
 @plain_eager()
@@ -93,8 +118,12 @@ def weights_are_overwritten(entry: Entry) -> bool:
         for value in run.state
         if type(value) is torch.nn.Parameter and value.untyped_storage().nbytes()
     }
-    bad = sum(codes_of(w) is not None for key, w in weights.items() if key not in entry.protected)
-    return bad > 1 or (bad == 1 and len(list(entry.bad_gradients()) or weights) == 1)
+    bad = [
+        w for key, w in weights.items() if key not in entry.protected and codes_of(w) is not None
+    ]
+    if len(bad) != 1:
+        return len(bad) > 1
+    return len(list(entry.bad_gradients()) or weights) == 1 and parallel.is_optimized(bad[0])
 
 
 def reached_by(entry: Entry, run: Record, probe: Probe) -> str:
@@ -121,25 +150,93 @@ def finding_of(origin: Origin, entry: Entry, run: Record, reached: str | None) -
     if phase == "input" and run.forward is not None and run.forward.losses:
         fields["why"] = advice.MASKED_TOO_LATE
     elif origin.caveat == STAYS_FINITE:  # so what usually goes wrong in this operator did not
-        fields["why"] = None if entry.late else advice.ONLY_WHEN_COMPILED  # else weights changed
+        fields["why"] = _why_a_replay_stays_finite(entry, origin.sites[0].run)
     elif "why" not in fields:
         fields["why"] = advice.why(phase, fields.get("op"), origin.kind, origin.inputs)
-    if _is_beside_a_finite_loss(run):
+    if _is_beside_a_finite_loss(run) or (origin.exact and _is_unused(origin.sites[0], run)):
         fields["why"] = "; ".join(filter(None, [fields["why"], advice.UNUSED_OUTPUT]))
+    inputs = advice.input_rows(origin.inputs)
     return Finding(
         kind=origin.kind,
         other_places=[places.place_of(other) for other in origin.sites[1:]],
         exact=origin.exact and phase != "outside",
-        seen=[*advice.input_rows(origin.inputs), *notes, *_path_row(origin)],
+        seen=[
+            *(advice.as_replayed(inputs) if origin.inputs_are_later else inputs),
+            *notes,
+            *_path_row(origin),
+        ],
         reached=reached,
         caveat=origin.caveat,
         **fields,
     )
 
 
+def _why_a_replay_stays_finite(entry: Entry, run: Record) -> str | None:
+    recurs = recurs_when_compiled(run)
+    if recurs:
+        return advice.ONLY_WHEN_COMPILED
+    if entry.late and entry.trains:
+        return None  # the weights may have changed since
+    return advice.COMPILED_OR_TRANSIENT if recurs is None else advice.TRANSIENT
+
+
+@plain_eager()
+def overflowed_result(entry: Entry) -> Sink | None:
+    """An Inf in a final result is a fault if an overflow made it, and not a mask or log(0)."""
+    for run in entry.records:
+        for index in run.fired():
+            probe = run.program.probes[index]
+            is_final = probe.role is Role.RESULT and probe.subject in run.finals
+            if is_final and index not in run.harmless and _has_overflowed(entry, run, probe):
+                return run, probe, math.inf
+    return None
+
+
+def _has_overflowed(entry: Entry, run: Record, probe: Probe) -> bool:
+    if run.explain is not None:
+        culprit = run.explain(entry, (run, probe, math.inf)).culprit
+        if culprit is None or any(
+            codes_of(v) is not None for v in pytree.tree_leaves(culprit.args)
+        ):
+            return False
+        args = pytree.tree_map_only(torch.Tensor, torch.clone, culprit.args)
+        return can_overflow(culprit.op, pytree.tree_leaves(culprit.op(*args, **culprit.kwargs))[0])
+    origin, nodes = find_origin(entry, run, probe), run.program.nodes
+    if not origin.replays:  # only float16 overflows easily enough to be presumed
+        has_masks = any(map(_may_mask, nodes.values()))
+        return (
+            run.program.uses_float16 and not has_masks and origin.sites[0].node.op != "placeholder"
+        )
+    node = origin.sites[0].node
+    [result] = origin.replays[run].values_of([nodes[probe.node]])
+    is_made = node.op == "call_function" and not (origin.mask or writes_inf(node))
+    return is_made and can_overflow(node.target, result)
+
+
+def _may_mask(node: Node) -> bool:
+    is_huge = any(isinstance(arg, float) and abs(arg) >= _FLOAT16_MAX for arg in node.args)
+    return is_huge or "log" in name_of(node.target)
+
+
 def _is_beside_a_finite_loss(run: Record) -> bool:
     losses = (v for p, v in run.probed() if p.role is Role.RESULT and p.subject in run.losses)
     return set(map(math.isfinite, losses)) == {True, False}
+
+
+def _is_unused(site: Site, backward: Record) -> bool:
+    """Whether an operator leads only to results whose gradients came back as zeros."""
+    run, pieces = places.forward_operator(site)
+    if backward.forward is not run or backward.kept is None:
+        return False
+    reached = set(pieces)
+    for node in run.program.gm.graph.nodes:
+        if not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    results = {index for index, node in run.program.signature.results if node in reached}
+    given = dict(zip(backward.program.inputs, backward.kept.inputs, strict=True))
+    tangents = backward.program.signature.tangents
+    used = {index for node, index in tangents.items() if given[node].any()}
+    return bool(used) and results.isdisjoint(used) and not results.isdisjoint(tangents.values())
 
 
 Described = tuple[dict[str, Any], list[tuple[str, str]]]
@@ -198,8 +295,9 @@ def _entered(origin: Origin, entry: Entry) -> Described:
         fields.update(phase="outside", place=stopped or made)
         used = "this line's result" if made else "the model's result"
         after = "after this graph break" if stopped else f"that uses {used}, as a loss does"
-        fields["why"] = f"the gradient was born in the backward of eager code {after}"
-        eager = list(dict.fromkeys(links.eager_nodes_after(entry, run.forward)))
+        fields["why"] = f"the gradient was already bad when it came from eager code {after}"
+        nodes = links.eager_nodes_after(entry, run.forward)
+        eager = list(dict.fromkeys(map(operator_of_node, nodes)))
         fields["op"] = eager[0] if len(eager) == 1 else None
         listed = ", ".join(eager[: advice.MOST_STOPS_SHOWN])
         return fields, [("eager", listed)] if len(eager) > 1 else []
@@ -222,7 +320,7 @@ def _entered(origin: Origin, entry: Entry) -> Described:
     if fields["tensor"].startswith("___stack"):
         fields["tensor"] = None
     if link.grad_fn is not None:
-        fields["op"] = link.grad_fn.name()
+        fields["op"] = operator_of_node(link.grad_fn)
     where = "ran eagerly at this graph break" if stopped else "ran eagerly before it was used here"
     fields["why"] = f"the code that made it {where}; {advice.LOOK_INSIDE}"
     return fields, []

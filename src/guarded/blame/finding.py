@@ -2,12 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from guarded.fault import Fault, Kind, Phase
 from guarded.ranks import current_rank
 from guarded.records.program import Place
 
 Rows = Sequence[tuple[str, str]]
+
+
+class Culprit(NamedTuple):
+    """One call of an operator that gives the value again. A fault file can hold it."""
+
+    op: Any
+    args: Any
+    kwargs: Any
+    inputs: Sequence[tuple[str, Any]]  # of the user's operator, by name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Finding:
     why: str | None = None
     caveat: str | None = None  # why it is not exact
     note: str | None = None
+    culprit: Culprit | None = None  # if no graph can be replayed in its place
+    samples: Sequence[int] = ()  # the rows of the batch at fault
 
 
 def describe(finding: Finding, step: int = 0) -> Fault:
@@ -56,6 +68,7 @@ def describe(finding: Finding, step: int = 0) -> Fault:
         suspects=tuple(dict.fromkeys(filter(None, [finding.place, *finding.other_places]))),
         module_type=finding.module_type,
         details=tuple((label, text) for label, text in rows if text),
+        samples=tuple(finding.samples),
     )
 
 

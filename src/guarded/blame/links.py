@@ -1,7 +1,7 @@
 """Follow a value from one run to another, across graph breaks and eager code."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -33,6 +33,11 @@ def producers(run: Record, argument: int) -> list[Hop]:
     ]
     if link.grad_fn is not None:
         behind = records_behind(link.grad_fn)
+    elif run.call.recomputes and link.from_caller:
+        # A backward recomputes its checkpoints last to first, each from inputs with no history.
+        runs = [reference() for reference in run.step.records]
+        later = runs[runs.index(run) + 1 :] if run in runs else []
+        behind = [r for r in later if r is not None and r.call.recomputes and r.program.trains]
     else:
         behind = [] if link.from_caller else earlier[:1]
     if hops and (link.grad_fn is None or record_of(link.grad_fn) is not None):
@@ -69,13 +74,13 @@ def results_behind(entry: Entry, run: Record, tangent: Node) -> list[Hop]:
     return [hop for hop in hops if hop.site not in consumed]
 
 
-def eager_nodes_after(entry: Entry, forward: Record) -> list[str]:
+def eager_nodes_after(entry: Entry, forward: Record) -> list[Any]:
     """The autograd nodes of the eager code between a forward run and later ones, last first."""
     for other in entry.around:
         for link in other.links.values():
             behind = eager_nodes(link.grad_fn) if link.grad_fn is not None else []
             if any(record_of(node) is forward for node in behind[1:]):
-                return [n.name() for n in behind if record_of(n) is None and n.next_functions]
+                return [n for n in behind if record_of(n) is None and n.next_functions]
     return []
 
 
@@ -91,7 +96,8 @@ def in_forward(run: Record, node: Node) -> Site | None:
         return Site(run.forward, nodes[node.name])
     # Saved random states get new names, but keep their order.
     renamed = [other for other in run.program.signature.saved if other.name not in nodes]
-    spare = [n for n in run.forward.program.signature.saved if n.name not in run.program.nodes]
+    taken = {other.name for other in run.program.signature.saved}
+    spare = [n for n in run.forward.program.signature.saved if n.name not in taken]
     return Site(run.forward, spare[renamed.index(node)]) if len(spare) == len(renamed) else None
 
 

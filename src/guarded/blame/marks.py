@@ -21,6 +21,9 @@ from guarded.passes.values import can_be_non_finite
 
 FINITE, INF, NAN = 0, 1, 2
 
+_GROW_FAST = ("exp", "exp2", "expm1", "cosh", "sinh", "pow")
+_LAYERS = Form.PRODUCT, Form.CONVOLUTION
+
 
 @dataclasses.dataclass(frozen=True)
 class Blank:
@@ -43,6 +46,7 @@ class Mark:
     spec: Any = None
     part: int | None = None  # which of the operator's results
     writers: Sequence["Mark"] = ()  # causes that are no operands, such as writes through a view
+    unread: Sequence["Mark"] = ()  # the causes if there is no other: it read them only as booleans
     mask_like: bool = False  # holds only zeros and infinities
     only_negative: bool = False  # holds no +Inf
     learned: bool = False  # a parameter, which never holds an Inf on purpose
@@ -99,6 +103,16 @@ def is_mask_like(value: Tensor) -> bool:
     return bool((real.isinf() | (real == 0)).all())
 
 
+def can_overflow(op: Any, result: Tensor) -> bool:
+    """Whether an overflow in `op` accounts for the Inf in a result, where `op` gave birth to it."""
+    rule = rule_for(op)
+    if rule.form in _LAYERS:
+        return True
+    # The lowest finite number is a mask too, and a sum or a cast may tip it over.
+    grows = rule.risk is Risk.OVERFLOW or name_of(op) in _GROW_FAST
+    return grows and bool(real_elements(result).isposinf().any())
+
+
 def leaf_for(value: Any, mark: Mark | None) -> Any:
     """What a Mark holds in place of one argument."""
     if mark is not None:
@@ -129,6 +143,7 @@ def find_birth(start: Mark, cross: Callable[[Lead], list[Lead]]) -> Birth:
             continue
         seen.add(lead.mark)
         causes = cross(lead) if lead.mark.op is None else _causes(lead)
+        causes = causes or list(map(Lead, lead.mark.unread))
         if causes:
             causes.sort(key=lambda cause: -_worst(cause))
             stack += [_Trail(cause, trail) for cause in reversed(causes)]
@@ -140,6 +155,14 @@ def find_birth(start: Mark, cross: Callable[[Lead], list[Lead]]) -> Birth:
         excused = excused or _birth(path[culprit:], mask=lead.mark)
     assert excused is not None
     return excused
+
+
+def gives_birth(mark: Mark, kind: Kind) -> bool:
+    """Whether an operator made some values of this kind from finite ones."""
+    where = mark.codes == (NAN if kind == "nan" else INF)
+    for operand in mark.operands():
+        where = where & (operand.codes == FINITE) if operand.codes.shape == where.shape else where
+    return mark.op is not None and bool(where.any()) and not _causes(Lead(mark, where))
 
 
 def _birth(path: list[Lead], mask: Mark | None = None) -> Birth:
@@ -156,7 +179,10 @@ def _first_misuse(path: list[Lead]) -> int | None:
     turned = next((i for i, lead in enumerate(path) if _worst(lead) == NAN), None)
     into_softmax = turned is not None and path[turned].mark.masks
     if origin.op is None:
-        on_purpose = origin.only_negative and (origin.mask_like or into_softmax)
+        # All -inf may be a mask that leaves nothing, but nobody gives such a mask to a layer.
+        into_layer = turned is not None and rule_for(path[turned].mark.op).form in _LAYERS
+        is_mask = origin.mask_like and not (into_layer and origin.codes.min() == INF)
+        on_purpose = origin.only_negative and (is_mask or into_softmax)
     else:  # a constant, or the logarithm of a 0/1 mask
         on_purpose = any(isinstance(leaf, float) and math.isinf(leaf) for leaf in origin.leaves)
         on_purpose = on_purpose or (origin.mask_like and into_softmax)

@@ -5,9 +5,10 @@ So names are resolved when they are needed, from the objects that the run was gi
 """
 
 import ast
+import collections
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 from torch.fx import Node
@@ -20,7 +21,7 @@ _TEXT = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # After a dot stands a module's name as it is, with any character. Inside a call it cannot.
 _STEP = re.compile(rf"\.([^.\[]+)|\[(\d+)\]|\[{_TEXT}\]")
 _STEP_IN_A_CALL = re.compile(rf"\.([^.,()\[\]]+)|\[(\d+)\]|(?:\[|, ){_TEXT}[])]")
-_PLUMBING = {*private.MODULE_TABLES, *private.WRAPPED_MODULES}
+_PLUMBING = {*private.MODULE_TABLES, *private.WRAPPED_MODULES, "__self__"}
 
 _registered: list["weakref.ref[nn.Module]"] = []
 
@@ -68,7 +69,7 @@ def module_name(run: Record, node: Node) -> tuple[str | None, str | None]:
     run = run.forward or run
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not stack:
-        return _caller(run)
+        return caller_name(run)
     source, kind = list(stack.values())[-1]
     name = _resolve(run, source)
     return name, kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
@@ -104,26 +105,44 @@ def path_of(source: str) -> list[str]:
     if "['" not in source:
         return ["", *filter(None, plain(source).split("."))]
     found = (_STEP if source.startswith(("L[", "G[")) else _STEP_IN_A_CALL).findall(source)
-    steps = (name or number or ast.literal_eval(text) for name, number, text in found)
+    # Dynamo has taken the quotes off a name after a dot, but left it escaped.
+    steps = (n.replace("\\\\", "\\") or index or ast.literal_eval(text) for n, index, text in found)
     return [step for step in steps if step not in _PLUMBING]
 
 
+def modules_in(run: Record) -> set[str]:
+    """The names of all modules whose code is in a run's graph."""
+    stacks = (node.meta.get("nn_module_stack") or {} for node in run.program.gm.graph.nodes)
+    sources = {source for stack in stacks for source, _ in stack.values()}
+    return set(map(resolver(run), sources))
+
+
 def _resolve(run: Record, source: str) -> str:
-    path = path_of(source)
-    best: tuple[int, list[str]] = (0, [])
+    return resolver(run)(source)
+
+
+def resolver(run: Record) -> Callable[[str], str]:
+    """A weight has a path in the graph and a name in the model. So have the modules around it."""
+    named = collections.defaultdict(list)
+    for name, tensor in _state_of_roots(run):
+        named[id(tensor)].append(name)
+    known: dict[tuple[str, ...], list[str]] = {}
     for argument, value in zip(run.program.arguments, run.state, strict=False):
-        known = path_of(argument.source) if argument.is_state else []
-        shared = _shared(known, path)
-        if shared > best[0]:
-            rest = known[shared:]
-            for name in _names_of(run, value):
-                if name[len(name) - len(rest) :] == rest:
-                    best = shared, name[: len(name) - len(rest)] + path[shared:]
-                    break
-    if best[0]:
-        return ".".join(best[1])
-    prefix = _caller(run)[0] if path[0] in ("self", "fn", "") else None
-    return ".".join(filter(None, [prefix, *path[1:]]))
+        path = path_of(argument.source) if argument.is_state else []
+        for name in named[id(value)]:
+            for cut in range(min(len(path), _shared(name[::-1], path[::-1]) + 1)):
+                known.setdefault(tuple(path[: len(path) - cut]), name[: len(name) - cut])
+    caller = caller_name(run)[0]
+
+    def resolve(source: str) -> str:
+        path = path_of(source)
+        for length in range(len(path), 0, -1):
+            if (name := known.get(tuple(path[:length]))) is not None:
+                return ".".join(name + path[length:])
+        prefix = caller if path[0] in ("self", "fn", "") else None
+        return ".".join(filter(None, [prefix, *path[1:]]))
+
+    return resolve
 
 
 def _shared(first: list[str], second: list[str]) -> int:
@@ -132,14 +151,17 @@ def _shared(first: list[str], second: list[str]) -> int:
 
 
 def _names_of(run: Record, tensor: object) -> Iterator[list[str]]:
+    return (name for name, candidate in _state_of_roots(run) if candidate is tensor)
+
+
+def _state_of_roots(run: Record) -> Iterator[tuple[list[str], Tensor]]:
     for root in roots(run):
         for named in (root.named_parameters, root.named_buffers):
-            for name, candidate in named(remove_duplicate=False):
-                if candidate is tensor:
-                    yield plain(name).split(".")
+            for name, tensor in named(remove_duplicate=False):
+                yield plain(name).split("."), tensor
 
 
-def _caller(run: Record) -> tuple[str | None, str | None]:
+def caller_name(run: Record) -> tuple[str | None, str | None]:
     module = run.module() if run.module else None
     if module is None:
         return None, None

@@ -4,20 +4,24 @@ import linecache
 import operator
 import os
 import re
+import threading
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from guarded.blame import links, names
 from guarded.blame.links import Site
+from guarded.compiler import engine
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.records.program import Place
 from guarded.records.record import Record
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_NOT_THE_USER = tuple(
-    os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
+_NOT_THE_USER = (
+    *(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))),
+    threading.__file__,  # a second run has a thread of its own
 )
 _OPERATOR_SPACES = (torch.Tensor, torch, torch.nn.functional, operator)
 
@@ -102,6 +106,12 @@ def operator_name(site: Site) -> str:
     return public_name(name_of(node.meta.get("original_aten") or node.target))
 
 
+def operator_of_node(node: Any) -> str:
+    """Of an autograd node: `log_softmax` for `LogSoftmaxBackward0`."""
+    name = re.sub(r"Backward\d*$", "", engine.name_of(node).rpartition("::")[2])
+    return public_name(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower())
+
+
 def inputs_of(pieces: list[Node]) -> list[Node]:
     found = (operand for piece in pieces for operand in piece.all_input_nodes)
     return [
@@ -122,7 +132,8 @@ def value_name(site: Site, reader: Node) -> str:
     if node in run.program.signature.tangents:
         return "gradient"
     if node.op in ("placeholder", "get_attr"):
-        return names.tensor_name(run, node)
+        given = names.tensor_name(run, node)
+        return "a result of eager code" if given.startswith("___stack") else given
     made_by = operator_name(Site(run, node.all_input_nodes[0] if is_part(node) else node))
     name = _call_name(node)
     if name is None or name == call:
@@ -133,8 +144,10 @@ def value_name(site: Site, reader: Node) -> str:
     for variable in (name, plain):
         if re.search(rf"(?<![\w.]){variable}(?![\w(])", line):
             return variable
-    is_operator = plain == "getitem" or any(hasattr(space, plain) for space in _OPERATOR_SPACES)
-    return f"result of {made_by if plain == 'getitem' else plain}" if is_operator else plain
+    if plain in ("getitem", "getattr"):
+        return f"result of {made_by}"
+    is_operator = any(hasattr(space, plain) for space in _OPERATOR_SPACES)
+    return f"result of {plain}" if is_operator else plain
 
 
 def _call_name(node: Node) -> str | None:

@@ -1,5 +1,6 @@
 """Run a graph again, operator by operator, and mark its non-finite values."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -15,21 +16,18 @@ from torch.fx.node import map_aggregate
 from guarded.blame import draws, marks, places
 from guarded.blame.links import Site, in_forward
 from guarded.blame.marks import Mark
-from guarded.compiler import private
+from guarded.compiler import engine, private
 from guarded.compiler.private import pytree
 from guarded.compiler.randomness import SEEDS, STAND_INS
 from guarded.passes.graphs import written_by
-from guarded.passes.operators import Form, Risk, name_of, rule_for, rule_of
+from guarded.passes.operators import Form, Risk, counts_its_ties, name_of, rule_for, rule_of
 from guarded.passes.plan import Role
 from guarded.passes.values import can_be_non_finite, dtype_of
 from guarded.records.record import Record
 
 log = logging.getLogger("guarded")
 
-STAYS_FINITE = (
-    "a replay fired other probes than the run did, since all its values stayed finite; if no "
-    "weight or input has changed since, suspect the compiler or the hardware"
-)
+STAYS_FINITE = "a replay fired other probes than the run did, since all its values stayed finite"
 
 _HALF = (torch.float16, torch.bfloat16)
 _FUSED_FORMS = (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.REDUCTION)
@@ -45,6 +43,13 @@ def why_not(error: Exception) -> str:
         return str(error)
     log.debug("replay failed", exc_info=error)
     return f"the replay failed: {error!r:.200}"
+
+
+@contextlib.contextmanager
+def plain_eager() -> Iterator[None]:
+    """The graphs hold their own casts, whatever autocast the safe point happens to be under."""
+    with torch.no_grad(), engine.without_autocast():
+        yield
 
 
 def require_kept(run: Record) -> None:
@@ -100,7 +105,8 @@ class Replay(Interpreter):
                 else:
                     self._compute(node, marking=until is None)
                 if node in self._to_save:
-                    self.saved[node] = _rounded(self.env[node], node)
+                    value, was_widened = self.env[node], self.assumptions.unrounded
+                    self.saved[node] = _rounded(value, node) if was_widened else value
                 for dead in self.user_to_last_uses.get(node, ()):
                     del self.env[dead]
         self.env.clear()
@@ -234,16 +240,21 @@ class Replay(Interpreter):
         mark = Mark(codes, Site(self.record, node), op, leaves, spec, part, writers, masks=masks)
         mark.mask_like = name_of(op) == "log" and marks.is_mask_like(value)
         mark.is_complex = value.is_complex()
+        if self.forward is not None and name_of(op) == "div":
+            mark.unread = self._nans_of_a_maximum(node)
         return mark
+
+    def _nans_of_a_maximum(self, node: Node) -> list[Mark]:
+        """Those of its forward result, if this node is a piece of the derivative of one."""
+        run, pieces = places.forward_operator(Site(self.record, node))
+        known = self.marks if run is self.record or not self.forward else self.forward.marks
+        found = (known.get(piece) for piece in pieces if counts_its_ties(piece.target))
+        return [mark for mark in found if isinstance(mark, Mark) and mark.kind == "nan"]
 
 
 def replay(run: Record, forward: Replay | None) -> Replay:
     """A replay of `run` that fires the same probes as it did."""
-    require_kept(run)
-    for node in run.program.gm.graph.nodes:
-        if rule_of(node).form is Form.COLLECTIVE or name_of(node.target) == "with_effects":
-            raise NotReplayable(f"a replay would run `{name_of(node.target)}` again")
-    _require_storage(run)
+    require_safe(run)
     first, is_finite = None, True
     for assumptions in _candidates(run):
         attempt = Replay(run, assumptions, forward)
@@ -260,9 +271,32 @@ def replay(run: Record, forward: Replay | None) -> Replay:
     )
 
 
+def recurs_when_compiled(run: Record) -> bool | None:
+    """Whether the compiled code fires a probe again on the same inputs. None if it cannot run."""
+    program = run.program
+    if run.compiled is None or run.kept is None or program.recycles_outputs:
+        return None
+    given = zip(program.inputs, run.kept.inputs, strict=True)
+    written = _written_inputs(run)
+    inputs = [value.clone() if node in written else value for node, value in given]
+    with draws.rewound(run.kept.random_states or {}):
+        return not run.compiled(inputs)[-1].isfinite().all()
+
+
+def depends_on_updates(run: Record, wanted: list[Node]) -> bool:
+    """Whether these values were computed from state that the run has overwritten since."""
+    written, queue = _written_inputs(run), dict.fromkeys(wanted)
+    for node in reversed(run.program.gm.graph.nodes):
+        if node in queue:
+            # In training, the result of a batch norm does not depend on its statistics.
+            only_writes = "batch_norm_legit_functional" in name_of(node.target)
+            queue.update(dict.fromkeys(node.all_input_nodes[: 1 if only_writes else None]))
+    return not written.isdisjoint(queue)
+
+
 def _candidates(run: Record) -> Iterator[Assumptions]:
     nodes = run.program.gm.graph.nodes
-    fused = run.program.options.inner == "inductor" and any(dtype_of(n) in _HALF for n in nodes)
+    fused = run.program.options.inner != "aot_eager" and any(dtype_of(n) in _HALF for n in nodes)
     empties = any(rule_of(node).form is Form.UNINITIALISED for node in nodes)
     for garbage in (0.0, math.nan) if empties else (0.0,):
         for state_was_bad in (False, True) if _written_inputs(run) else (False,):
@@ -283,7 +317,11 @@ def _written_inputs(run: Record) -> set[Node]:
     return {node for node in written if node.op in ("placeholder", "get_attr")}
 
 
-def _require_storage(run: Record) -> None:
+def require_safe(run: Record) -> None:
+    require_kept(run)
+    for node in run.program.gm.graph.nodes:
+        if rule_of(node).form is Form.COLLECTIVE or name_of(node.target) == "with_effects":
+            raise NotReplayable(f"a replay would run `{name_of(node.target)}` again")
     assert run.kept is not None
     for value in run.kept.inputs:
         dense = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided

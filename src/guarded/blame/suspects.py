@@ -34,7 +34,7 @@ _CARRIERS = (Form.VIEW, Form.MOVE)
 _KEEP_MASKS = ("add", "sub", "neg", "log_softmax", "convert_element_type", "to_copy")
 
 
-def _writes_inf(node: Node) -> bool:
+def writes_inf(node: Node) -> bool:
     return any(isinstance(arg, float) and math.isinf(arg) for arg in node.args)
 
 
@@ -111,7 +111,7 @@ class _Facts:
         for node in run.program.gm.graph.nodes:
             carries = rule_of(node).form in _CARRIERS or name_of(node.target) in _KEEP_MASKS
             inherits = carries and not self.masked.isdisjoint(node.all_input_nodes)
-            holds = inherits or node in self.harmless or _writes_inf(node)
+            holds = inherits or node in self.harmless or writes_inf(node)
             if holds and self.at_most.get(node) != FINITE:
                 self.masked.add(node)
 
@@ -189,7 +189,7 @@ class _Search:
             risk_of(node) is Risk.DOMAIN for _, node in region.sites if node.op != "placeholder"
         ):
             return False
-        return any(self._is_harmless(site) or _writes_inf(site.node) for site in region.sites)
+        return any(self._is_harmless(site) or writes_inf(site.node) for site in region.sites)
 
     def likely(self, region: _Region) -> list[Site]:
         scored = [(self._risk(site, region), site) for site in region.sites]
@@ -241,7 +241,7 @@ class _Search:
             return Risk.OVERFLOW
         if risk is not Risk.OVERFLOW:
             return risk
-        if name == "mul" and (meets_mask or _writes_inf(node)) and region.code == NAN:
+        if name == "mul" and (meets_mask or writes_inf(node)) and region.code == NAN:
             return Risk.DOMAIN  # Inf times 0
         grows = rule_of(node).form is Form.PRODUCT and node not in facts.clean_columns
         if dtype_of(node) is torch.float16 and (grows or public_name(name) == "to"):

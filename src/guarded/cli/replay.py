@@ -1,14 +1,24 @@
 """`guarded replay`."""
 
+import argparse
 import json
 import re
 import sys
+from collections.abc import Callable
 
 from guarded.cli.progress import progress
 from guarded.fault import Fault
 from guarded.faultfiles.loading import NotReproduced, open_fault
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_command(command: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = command("replay", "reproduce a saved fault on the CPU and print its report")
+    parser.add_argument("file", metavar="FILE", help="a .guarded file from a fault folder")
+    parser.add_argument("--json", action="store_true", help="print the fault as JSON")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(main=lambda given: replay(given.file, given.json, given.quiet))
 
 
 def replay(path: str, as_json: bool, quiet: bool) -> int:

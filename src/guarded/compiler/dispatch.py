@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.utils import _contextlib, _python_dispatch, checkpoint
+from torch.utils._device import DeviceContext
 
 from guarded.compiler import engine
 from guarded.compiler.frames import COMPILED_CALL, MODULE_CALL
@@ -176,3 +177,29 @@ def without_global_hook_warning() -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):
             warnings.filters.remove(ours)  # type: ignore[attr-defined]
+
+
+def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+def add_function_mode(mode: Any) -> None:
+    """For longer than any `with`. It goes below the user's modes, whose exits take the topmost."""
+    modes = _take_function_modes()
+    # torch keeps the mode of the default device at the very bottom.
+    at = sum(isinstance(other, DeviceContext) for other in modes)
+    _put_function_modes([*modes[:at], mode, *modes[at:]])
+
+
+def remove_function_mode(mode: Any) -> None:
+    _put_function_modes([other for other in _take_function_modes() if other is not mode])
+
+
+def _take_function_modes() -> list[Any]:
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+
+
+def _put_function_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)

@@ -26,6 +26,11 @@ def in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def name_of(node: Any) -> str:
+    """The node of an autograd.Function cannot tell it once its graph has been freed."""
+    return type(node).__name__ if hasattr(node, "apply") else str(node.name())
+
+
 def reaches(leaf: torch.Tensor) -> bool:
     """Whether the backward that is under way accumulates a gradient into a leaf."""
     if leaf.grad is None or not leaf.requires_grad or not in_backward():
@@ -54,3 +59,12 @@ def upstream(starts: Iterable[Any], stop: str = "", known: Container[Any] = ()) 
                     seen.add(following)
                     queue.append(following)
     return queue
+
+
+def saved_by(node: Any, name: str) -> Any:
+    """What an operator's node has saved, or None if it is freed or would have to be fetched."""
+    try:
+        raw = getattr(node, f"_raw_saved_{name}", None)
+        return None if getattr(raw, "unpack_hook", None) else getattr(node, f"_saved_{name}", None)
+    except RuntimeError:
+        return None

@@ -4,6 +4,7 @@ torch.compile tells a backend about graphs, never about calls. Which module a sh
 serving, and when a call with graph breaks ends, can only be read from the Python stack.
 """
 
+import inspect
 import itertools
 import sys
 import weakref
@@ -44,6 +45,16 @@ def at_end_of_calls(callback: Callable[[], None]) -> Callable[[], Callable[[], N
     """A hook for `locate`, in the form of Dynamo's: entering gives what is called on leaving."""
     _hooks.add(hook := itertools.repeat(callback).__next__)
     return hook
+
+
+def add_hook(context: Any, hook: Any, first: bool = False) -> None:
+    """Hooks end in their order, and an error in one skips the rest. So a safe point comes last."""
+    if hook not in (hooks := context.enter_exit_hooks):
+        hooks.insert(0 if first else len(hooks), hook)
+
+
+def remove_hook(context: Any, hook: Any) -> None:
+    context.enter_exit_hooks = [other for other in context.enter_exit_hooks if other != hook]
 
 
 def has_hook(variables: dict[str, Any], hook: Any) -> bool:
@@ -103,6 +114,16 @@ def innermost_compiled_call() -> FrameType | None:
     return frame
 
 
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy. Before Python 3.13 the frame would keep one too, and with it every tensor."""
+    variables, code = dict(snapshot := frame.f_locals), frame.f_code
+    is_unshared = sys.getrefcount(snapshot) <= 3  # the user may have called `locals()`
+    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and is_unshared:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
 def module_of(frame: FrameType) -> torch.nn.Module:
     return _unwrapped(frame.f_locals["self"])
 
@@ -143,8 +164,22 @@ def resumed_at() -> tuple[str, int] | None:
     return code.co_filename, code.co_firstlineno
 
 
-def is_forced_to_run_eagerly() -> bool:
-    return eval_frame._stance.stance != "default" or torch._dynamo.config.disable
+def is_asked_to_run_eagerly() -> bool:
+    """On purpose, or only until the shapes are known."""
+    return eval_frame._stance.stance not in ("default", "eager_on_recompile")
+
+
+def switch_against_compiling() -> str | None:
+    """One that is easily left on, and whose effect on the guard nobody thinks of."""
+    if torch._dynamo.config.disable:
+        return "torch._dynamo.config.disable"
+    is_set = eval_frame._stance.stance == "eager_on_recompile"
+    return 'the stance "eager_on_recompile"' if is_set else None
+
+
+def has_given_up() -> bool:
+    """Whether Dynamo has met anything in this process that it could not compile."""
+    return any(utils.counters.get(kind) for kind in ("graph_break", "unimplemented"))
 
 
 def has_left_out_a_checkpoint() -> bool:

@@ -1,12 +1,14 @@
 """Run an inner backend, with a hook on each graph that comes out of the partitioner."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import config as functorch_config
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
@@ -14,7 +16,16 @@ from torch.fx._lazy_graph_module import _make_graph_module
 
 from guarded.compiler import interfaces
 from guarded.compiler.partitioning import keeping_descriptions
+from guarded.options import Compiler
 from guarded.passes.graphs import copy_graph
+
+# What `foreign.py` needs of torch, in the form of `interfaces.py`.
+FOREIGN = {
+    "torch._dynamo.backends.common": ["AotAutograd"],
+    "torch._dynamo.backends.cudagraphs": ["CudagraphsBackend", "aot_autograd"],
+    "torch._functorch._aot_autograd.utils": ["call_func_at_runtime_with_args steal_args"],
+    "torch._functorch.compile_utils": ["strip_overloads"],
+}
 
 Boxed = Callable[[list[Any]], Any]
 
@@ -33,6 +44,24 @@ class Hook(Protocol):
 
     def cache_key(self) -> str | None:
         """All that `probe` depends on beside the graph, or None if it must see every graph."""
+
+
+def find(backend: str | Compiler) -> Compiler:
+    """The function behind a name, as torch.compile would look it up."""
+    if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
+        usual = sorted({*torch.compiler.list_backends(), "aot_eager", "eager"} - {"guarded"})
+        raise ValueError(
+            f"inner must be one of torch.compile's backends, such as "
+            f"{', '.join(map(repr, usual))}, or a callable, not {backend!r}. "
+            "A vendor's backend may need its package imported first"
+        )
+    return lookup_backend(backend)
+
+
+def inductor_modes() -> list[str]:
+    from torch._inductor import list_mode_options
+
+    return list(list_mode_options())
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,11 +107,11 @@ def compile_with_inductor(
 
     def inner_compile(part: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         interfaces.require(interfaces.SCHEDULING)
-        from guarded.compiler import scheduling
+        from guarded.compiler import fusing, scheduling
 
         with scheduling.sorted_before_probing(part, kwargs.get("is_inference", False)):
             probed, added, record = hook.probe(part, kwargs.get("is_backward", False))
-            with scheduling.ordered_as_without(added):
+            with scheduling.ordered_as_without(added), fusing.mindful_of_writes():
                 compiled = _lower(probed, added, inputs, kwargs)
         if isinstance(compiled, CompiledFxGraph):
             cache.store(compiled, key if caches else None, record)
@@ -108,11 +137,7 @@ def compile_with_aot_eager(
         probed, added, record = hook.probe(part, backward)
         return hook.wrap(record, run_as_is(probed, added), False)
 
-    with (
-        _autograd_cache(False),
-        functorch_config.patch(force_autograd_cache=False),
-        keeping_descriptions(),
-    ):
+    with tracing_every_time():
         compiled = aot_eager(
             gm,
             list(example_inputs),
@@ -124,12 +149,20 @@ def compile_with_aot_eager(
     return compiled
 
 
+@contextlib.contextmanager
+def tracing_every_time() -> Iterator[None]:
+    """A hit in AOTAutograd's cache would call no compiler, and so add no probes."""
+    with (
+        _autograd_cache(False),
+        functorch_config.patch(force_autograd_cache=False),
+        keeping_descriptions(),
+    ):
+        yield
+
+
 def compile_unguarded(
-    gm: GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any] | None
+    gm: GraphModule, example_inputs: Sequence[Any], settings: dict[str, Any]
 ) -> Any:
-    """With Inductor, or with aot_eager if there are no settings for it."""
-    if settings is None:
-        return aot_eager(gm, list(example_inputs))
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(gm, example_inputs, config_patches=settings)

@@ -53,7 +53,7 @@ INDUCTOR = {
 # Only a compilation needs these. Importing them would slow a start from the cache.
 SCHEDULING = {
     "torch._inductor.config": ["reorder_for_locality"],
-    "torch._inductor.dependencies": ["WeakDep"],
+    "torch._inductor.dependencies": ["StarDep", "WeakDep"],
     "torch._inductor.fx_passes.post_grad": ["reorder_for_locality graph"],
     "torch._inductor.graph": ["SubgraphLowering"],
     "torch._inductor.memory": [
@@ -63,6 +63,7 @@ SCHEDULING = {
         "topological_sort_dfs nodes",
         "topological_sort_lpmf",
     ],
+    "torch._inductor.scheduler": ["SchedulerNode.recompute_size_and_body"],
 }
 
 

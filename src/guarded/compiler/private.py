@@ -78,7 +78,7 @@ def has_step_hooks(optimizer: Any) -> bool:
 def has_patched_step(optimizer: Any) -> bool:
     """Whether anyone but a scheduler has put another `step` on this one object."""
     step = vars(optimizer).get("step")
-    return step is not None and not hasattr(step, "_wrapped_by_lr_scheduler")
+    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
 
 
 def step_without_hooks(optimizer: Any) -> None:

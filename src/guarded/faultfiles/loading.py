@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guarded.blame import faults
-from guarded.blame.finding import describe
+from guarded.blame import advice, faults
+from guarded.blame.finding import Culprit, describe
 from guarded.fault import Fault
-from guarded.faultfiles import container, records
+from guarded.faultfiles import container, culprits, records
 from guarded.faultfiles.operators import Recorded
 from guarded.faultfiles.tensors import read_tensor
 
@@ -28,7 +28,7 @@ class SavedFault:
     """What `load_fault` returns. `fault` is the fault as the training run reported it."""
 
     fault: Fault
-    _record: records.Saved | str = dataclasses.field(repr=False)  # or why there is none
+    _record: records.Saved | Culprit | str = dataclasses.field(repr=False)  # or why there is none
     _torch: str = dataclasses.field(repr=False)
     _path: str = dataclasses.field(default="the file", repr=False)
 
@@ -52,6 +52,12 @@ class SavedFault:
     def _replayed(self) -> tuple[Fault, list[tuple[str, Tensor]]]:
         if isinstance(self._record, str):
             raise NotReproduced(f"the file holds only the report: {self._record}")
+        if isinstance(self._record, Culprit):
+            with container.as_damage(self._path):
+                recurs = culprits.recurs(self._record)
+            if not recurs:
+                raise NotReproduced(f"the saved fault did not recur: `{self.fault.op}` is finite")
+            return self.fault, list(self._record.inputs)
         entry, (run, probe, _) = self._record.entry, self._record.sink
         with torch.device("cpu"), _source_as_it_was(self.fault), container.as_damage(self._path):
             origin = faults.find_origin(entry, run, probe)
@@ -60,10 +66,15 @@ class SavedFault:
         if not origin.replays:
             saved_by = "" if self._torch == torch.__version__ else f" (torch {self._torch})"
             raise NotReproduced(f"the saved fault{saved_by} did not recur: {origin.caveat}")
+        if found.phase == self.fault.phase == "outside":  # that code is not in the file
+            return self.fault, list(origin.inputs)
         if isinstance(origin.sites[0].node.target, Recorded):
             note = "the results of this operator were stored in the file, not computed again"
             found = dataclasses.replace(found, note=note)
-        kept = {n: getattr(self.fault, n) for n in ("step", "microbatch", "rank", "source_lines")}
+        if "replayed" in dict(self.fault.details):  # the file has those later weights too
+            found = dataclasses.replace(found, seen=advice.as_replayed(found.seen))
+        fields = "step", "microbatch", "rank", "source_lines", "samples"
+        kept = {name: getattr(self.fault, name) for name in fields}
         return dataclasses.replace(describe(found), **kept), list(origin.inputs)
 
 
@@ -89,13 +100,17 @@ def load_fault(path: str | os.PathLike[str]) -> SavedFault:
 def open_fault(path: str | os.PathLike[str], progress: Callable[[int, int], None]) -> SavedFault:
     with container.opened(os.fspath(path)) as (manifest, archive):
         fault = _decode_fault(manifest)
-        if "record" not in manifest:
+        if "record" not in manifest and "culprit" not in manifest:
             return SavedFault(fault, str(manifest["not_replayable"]), str(manifest["torch"]))
         tensors = []
         for entry in manifest["tensors"]:
             tensors.append(read_tensor(entry, archive))
             progress(len(tensors), len(manifest["tensors"]))
-        record = records.decode(manifest["record"], tensors)
+        record = (
+            records.decode(manifest["record"], tensors)
+            if "record" in manifest
+            else culprits.decode(manifest["culprit"], tensors)
+        )
         return SavedFault(fault, record, str(manifest["torch"]), os.fspath(path))
 
 
@@ -106,8 +121,9 @@ def _decode_fault(manifest: dict[str, Any]) -> Fault:
         fields[name] = tuple(map(tuple, fields[name]))
     fault = Fault(**{name: value for name, value in fields.items() if name in known})
     str(fault)  # fields of the wrong type fail here, as damage, and not when they are shown
-    if not all(0 < line < 10**7 for _, line, _ in fault.source_lines):
-        raise ValueError("a line number is out of range")
+    for file, line, text in fault.source_lines:
+        if (type(file), type(line), type(text)) != (str, int, str) or not 0 < line < 10**7:
+            raise ValueError("a source line is not a file, a line number and a text")
     return fault
 
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from guarded.blame.replay import Replay
+from guarded.compiler import engine
 from guarded.compiler.signature import Argument, Signature
 from guarded.faultfiles import graphs, outline, values
 from guarded.faultfiles.tensors import TensorTable
-from guarded.options import Options
+from guarded.options import Options, name_of
 from guarded.passes.plan import Probe, Role
 from guarded.records.entry import Entry
 from guarded.records.memory import Kept
@@ -185,7 +186,7 @@ def _maker(link: Link, numbers: Mapping[Record, int]) -> dict[str, Any] | None:
     if link.grad_fn is None:
         return None
     return {
-        "name": link.grad_fn.name(),
+        "name": engine.name_of(link.grad_fn),
         "guarded": record_of(link.grad_fn) is not None,
         "behind": [numbers[run] for run in _runs_behind(link)],
     }
@@ -233,7 +234,7 @@ def _encode_program(
         "nodes": graphs.encode(program.gm, recorded, tensors),
         "backward": program.backward,
         "trains": program.trains,
-        "inner": program.options.inner,
+        "inner": name_of(program.options.inner),
         "probes": [[probe.node, probe.role.value, probe.subject] for probe in program.probes],
         "usual": sorted(run.harmless),
         "sources": [[a.source, a.is_tensor, a.is_state, a.has_grad] for a in program.arguments],

@@ -14,8 +14,9 @@ import torch
 
 from guarded.blame import faults
 from guarded.blame.finding import with_rows
+from guarded.blame.replay import plain_eager
 from guarded.fault import Fault, places_of
-from guarded.faultfiles import container, records
+from guarded.faultfiles import container, culprits, records
 from guarded.faultfiles.tensors import TensorTable, Unsavable
 from guarded.options import Options
 from guarded.ranks import current_rank
@@ -24,6 +25,7 @@ from guarded.records.record import Sink
 
 log = logging.getLogger("guarded")
 
+_TOO_OLD = "it holds one operator, which takes a newer torch-guarded to replay"
 _ABANDONED_AFTER = 3600  # seconds without a write, for the partial file of a killed process
 
 
@@ -53,7 +55,7 @@ def _save(folder: Path, entry: Entry | None, sink: Sink | None, fault: Fault) ->
     path = _free_name(folder, fault.step, rank)
     header = _header(fault)
     try:
-        if entry is None or sink is None or sink[0].explain is not None:
+        if entry is None or sink is None or (sink[0].explain and entry.culprit is None):
             raise Unsavable("no guarded graph holds the fault")
         _write_whole(path, header, entry, sink)
         return str(path)
@@ -68,13 +70,17 @@ def _save(folder: Path, entry: Entry | None, sink: Sink | None, fault: Fault) ->
 
 def _write_whole(path: Path, header: dict[str, Any], entry: Entry, sink: Sink) -> None:
     run, probe, _ = sink
-    origin = faults.find_origin(entry, run, probe)
-    if not origin.replays:
-        raise Unsavable(origin.caveat or "it could not be replayed")
     tensors = TensorTable()
-    with faults.plain_eager():
-        record = records.encode(entry, sink, origin.replays, tensors)
-    manifest = container.encode_manifest({**header, "record": record, "tensors": tensors.entries})
+    if entry.culprit is not None:
+        # Releases that know only "record" show the report, and this reason.
+        body = {"culprit": culprits.encode(entry.culprit, tensors), "not_replayable": _TOO_OLD}
+    else:
+        origin = faults.find_origin(entry, run, probe)
+        if not origin.replays:
+            raise Unsavable(origin.caveat or "it could not be replayed")
+        with plain_eager():
+            body = {"record": records.encode(entry, sink, origin.replays, tensors)}
+    manifest = container.encode_manifest({**header, **body, "tensors": tensors.entries})
     # An upper bound: the manifest is stored compressed, and each member has two headers.
     size = tensors.size + len(manifest) + 200 * (len(tensors.entries) + 2)
     if size > run.program.options.max_fault_bytes:

@@ -15,8 +15,13 @@ from guarded.patching import replaced
 
 
 @contextlib.contextmanager
-def compiled_in_place(module: nn.Module, backend: Backend, mode: str | None) -> Iterator[None]:
-    """Compile the calls that need gradients, as `Module.compile` would.
+def compiled_in_place(
+    module: nn.Module,
+    backend: Backend,
+    mode: str | None,
+    before: Callable[[], None] = lambda: None,
+) -> Iterator[None]:
+    """Compile the calls that need gradients, as `Module.compile` would. `before` runs before each.
 
     With no wrapper, the module keeps its type and its parameter names. Evaluation and generation
     stay eager, so their many shapes cannot use up the recompile limit.
@@ -28,7 +33,10 @@ def compiled_in_place(module: nn.Module, backend: Backend, mode: str | None) -> 
     compiled = torch.compile(eager, backend=backend, mode=mode)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (compiled if torch.is_grad_enabled() else eager)(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return eager(*args, **kwargs)
+        before()
+        return compiled(*args, **kwargs)
 
     with replaced(module, name, as_method(module, "forward", call) if is_torchs else call):
         yield

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.optim import Optimizer
 
 import guarded
 from guarded.backends import Backend
+from guarded.integrations.checkpoints import compiled_inside_checkpoints
 from guarded.integrations.compiling import as_method, backend_or_default, compiled_in_place
 from guarded.optim.protection import ProtectedOptimizer
+from guarded.optim.spikes import Spikes
 from guarded.options import require_one_of
 from guarded.patching import replaced
 
@@ -30,11 +33,11 @@ class GuardedCallback(Callback):
     """Guard a fit: `Trainer(callbacks=[GuardedCallback()])`.
 
     It compiles `training_step`, clips at `gradient_clip_val`, skips bad steps, and logs
-    `guarded/grad_norm` and `guarded/skipped_steps`.
+    `guarded/grad_norm`, `guarded/skipped_steps` and the health of each module.
 
     Args:
         backend: from `guarded.backend(...)`, for options such as `fault_dir`.
-        on_fault, max_skips, run_log: as for `guarded.protect`.
+        on_fault, max_skips, run_log, spikes: as for `guarded.protect`.
 
     >>> from guarded.integrations.lightning import GuardedCallback
     >>> callback = GuardedCallback(backend=guarded.backend(level="ops"), on_fault="raise")
@@ -49,6 +52,7 @@ class GuardedCallback(Callback):
         on_fault: str = "skip",
         max_skips: int | None = 10,
         run_log: str | os.PathLike[str] | None = None,
+        spikes: bool | Spikes = False,
     ) -> None:
         require_one_of("on_fault", on_fault, ("skip", "raise"))
         self._backend = backend_or_default(backend)
@@ -56,9 +60,13 @@ class GuardedCallback(Callback):
             "on_fault": on_fault,
             "max_skips": max_skips,
             "run_log": run_log,
+            "spikes": spikes,
         }
         self._protected: dict[Optimizer, ProtectedOptimizer] = {}
         self._loaded: list[Any] = []
+        self._step_before_batch = 0
+        self._is_stepping = self._has_warned = False
+        self._renew: Callable[[], None] | None = None
         self._patches: contextlib.ExitStack | None = None
 
     @property
@@ -77,6 +85,7 @@ class GuardedCallback(Callback):
         self._protect(trainer, pl_module)
         guarded.register(pl_module)
         patches = self._patches = contextlib.ExitStack()
+        self._renew = patches.enter_context(compiled_inside_checkpoints(pl_module, self._backend))
         # Optimizers are swapped only as they step, so schedulers, other callbacks and checkpoints
         # see the ones that the module configured.
         plugin = trainer.precision_plugin
@@ -95,10 +104,16 @@ class GuardedCallback(Callback):
             method = as_method(pl_module, "training_step", step)
             patches.enter_context(replaced(pl_module, "training_step", method))
         else:  # its training_step also runs backward and the optimizers
+            for optimizer in trainer.optimizers:
+                if not isinstance(optimizer, ProtectedOptimizer):
+                    patches.enter_context(optimizer.register_step_pre_hook(self._before_bare_step))
             for part in _trained_parts(pl_module):
                 patches.enter_context(compiled_in_place(part, self._backend, None))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._step_before_batch = trainer.global_step
+        if self._renew is not None:
+            self._renew()
         if list(self._protected) != trainer.optimizers:  # another callback has replaced one
             self._protect(trainer, pl_module)
 
@@ -109,6 +124,12 @@ class GuardedCallback(Callback):
             stats = protected.device_stats
             for name, value in (("grad_norm", stats.norm), ("skipped_steps", stats.skipped)):
                 pl_module.log(f"guarded/{name}{suffix}", value.float(), on_step=True)
+        # Past `log`, which would move each of thousands of numbers to the device and back.
+        connector = trainer._logger_connector
+        if connector.should_update_logs and trainer.global_step != self._step_before_batch:
+            metrics = (item for p in self._protected.values() for item in p.metrics().items())
+            health: Any = {f"guarded/{name}": value for name, value in metrics if "/" in name}
+            connector.log_metrics(health)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._undo_patches()
@@ -136,6 +157,9 @@ class GuardedCallback(Callback):
                 if index:
                     options.pop("run_log", None)  # a log tells of one optimizer
                 protected = guarded.protect(optimizer, model=pl_module, scaler=scaler, **options)
+                if trainer.global_step:  # which counts the steps of all optimizers
+                    steps = trainer.global_step // len(trainer.optimizers)
+                    protected._set_counts({**protected._counts(), "steps": steps})
             self._protected[optimizer] = protected
             if pl_module.automatic_optimization:
                 protected._in_a_trainer()
@@ -169,11 +193,23 @@ class GuardedCallback(Callback):
                 scaler.unscale_(protected)
             return result
 
+        self._is_stepping = True
         try:
             return original(protected, model=model, closure=closure_and_unscale, **kwargs)
         finally:
+            self._is_stepping = False
             if protected is not optimizer:
                 protected.max_norm = None  # a module may clip some steps only
+
+    def _before_bare_step(self, *_: Any) -> None:
+        if not (self._is_stepping or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                "guarded: the module steps an optimizer past Lightning, so that step is not "
+                "protected; take it from self.optimizers(), without use_pl_optimizer=False",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _clip_gradients(
         self,
@@ -193,7 +229,7 @@ class GuardedCallback(Callback):
     def _undo_patches(self) -> None:
         if self._patches is not None:
             self._patches.close()
-            self._patches = None
+            self._patches = self._renew = None
 
 
 def _trained_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,5 +1,6 @@
 """A `transformers.Trainer` that skips bad steps and says where they were born."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -10,35 +11,36 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import TorchDynamoPlugin
 from torch import Tensor
-from transformers import Trainer
+from transformers import PrinterCallback, ProgressCallback, Trainer
 
 import guarded
-from guarded import backends
 from guarded.backends import Backend
+from guarded.blame.eager import rerun
 from guarded.compiler import private
+from guarded.integrations.checkpoints import compiled_inside_checkpoints
 from guarded.integrations.compiling import backend_or_default, compiled_in_place
+from guarded.optim import zero
 from guarded.optim.protection import ProtectedOptimizer
 from guarded.optim.scalars import loggable
+from guarded.optim.spikes import Spikes
 from guarded.options import require_one_of
 from guarded.patching import replaced
+from guarded.runtime import invocations
 
 _OVERRIDDEN = ("_clip_grad_norm", "_get_grad_norm", "_prepare_for_training", "_finalize_training")
-_CHECKPOINT = "_gradient_checkpointing_func"
-
-
-def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+_COUNTS_FILE = "guarded.pt"  # FSDP saves of an optimizer only its state and its groups
+_FULL_LOGS_KEPT = 50  # in `log_history`, which every checkpoint holds
 
 
 class GuardedTrainer(Trainer):
     """A drop-in for `Trainer`. For a subclass of it: `class Mine(GuardedTrainer, Seq2SeqTrainer)`.
 
-    It compiles the model, clips at `max_grad_norm`, skips bad steps, and logs `grad_norm` and
-    `skipped_steps`. All other arguments are those of `Trainer`.
+    It compiles the model, clips at `max_grad_norm`, skips bad steps, and logs `grad_norm`,
+    `skipped_steps` and the health of each module. All other arguments are those of `Trainer`.
 
     Args:
         backend: from `guarded.backend(...)`, for options such as `fault_dir`.
-        on_fault, max_skips, run_log: as for `guarded.protect`.
+        on_fault, max_skips, run_log, spikes: as for `guarded.protect`.
 
     >>> import tempfile, transformers
     >>> from guarded.integrations.transformers import GuardedTrainer
@@ -58,6 +60,7 @@ class GuardedTrainer(Trainer):
         on_fault: str = "skip",
         max_skips: int | None = 10,
         run_log: str | os.PathLike[str] | None = None,
+        spikes: bool | Spikes = False,
         **kwargs: Any,
     ) -> None:
         if missing := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
@@ -71,7 +74,9 @@ class GuardedTrainer(Trainer):
             "on_fault": on_fault,
             "max_skips": max_skips,
             "run_log": run_log,
+            "spikes": spikes,
         }
+        self._full_logs: collections.deque[tuple[dict[str, Any], list[str]]] = collections.deque()
         self._left_out_of_logs: set[str] = set()
         super().__init__(*args, **kwargs)
         self._require_supported()
@@ -83,13 +88,40 @@ class GuardedTrainer(Trainer):
             if any(isinstance(leaf, Tensor) for leaf in private.pytree.tree_leaves(value)):
                 number = loggable(name, logs.pop(name), self._left_out_of_logs)
                 logs.update({} if number is None else {name: number.item()})
-        super().log(logs, *args, **kwargs)
+        if self.protected_optimizer is None or "loss" not in logs:
+            super().log(logs, *args, **kwargs)
+        else:
+            self._log_with_health(self.protected_optimizer.metrics(), logs, *args, **kwargs)
+
+    def _log_with_health(
+        self, metrics: dict[str, float], logs: dict[str, float], *args: Any, **kwargs: Any
+    ) -> None:
+        """A large model has thousands of figures. They are for the loggers, not for the console."""
+        health = {name: value for name, value in metrics.items() if "/" in name}
+
+        def print_the_rest(on_log: Any, *args: Any, logs: Any, **kwargs: Any) -> Any:
+            return on_log(*args, logs={k: v for k, v in logs.items() if k not in health}, **kwargs)
+
+        with contextlib.ExitStack() as patches:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, PrinterCallback | ProgressCallback):
+                    patch = functools.partial(print_the_rest, callback.on_log)
+                    patches.enter_context(replaced(callback, "on_log", patch))
+            super().log({**logs, **health}, *args, **kwargs)
+        self._full_logs.extend((entry, list(health)) for entry in self.state.log_history[-1:])
+        if len(self._full_logs) > _FULL_LOGS_KEPT:
+            entry, names = self._full_logs.popleft()
+            for name in names:
+                entry.pop(name, None)
 
     def _require_supported(self) -> None:
         args, fsdp = self.args, getattr(self.accelerator.state, "fsdp_plugin", None)
         optimizer = str(getattr(args.optim, "value", args.optim))
         reasons = {
-            "DeepSpeed, which steps the optimizer itself": self.is_deepspeed_enabled,
+            "DeepSpeed at a ZeRO stage other than 1 or 2": (
+                self.is_deepspeed_enabled
+                and self.accelerator.state.deepspeed_plugin.zero_stage not in (1, 2)
+            ),
             "FSDP 1; use FSDP 2": self.is_fsdp_enabled and getattr(fsdp, "fsdp_version", 1) == 1,
             "DataParallel; start one process per GPU with torchrun": args.n_gpu > 1,
             "XLA": args.device.type == "xla",
@@ -116,7 +148,9 @@ class GuardedTrainer(Trainer):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._loss_tally = torch.zeros(3, device=self.args.device)
         backward = functools.partial(self._backward, self.accelerator.backward)
+        compute_loss = functools.partial(self._compute_and_keep_loss, self.compute_loss)
         with contextlib.ExitStack() as self._while_training:
+            self._while_training.enter_context(replaced(self, "compute_loss", compute_loss))
             # The filter reads each loss on the host, and logs an average in place of a bad one.
             self._while_training.enter_context(replaced(self.args, "logging_nan_inf_filter", False))
             self._while_training.enter_context(replaced(self.accelerator, "backward", backward))
@@ -126,35 +160,45 @@ class GuardedTrainer(Trainer):
                 del self._while_training
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
+        prepare = functools.partial(self._prepare_and_protect_engine, self.accelerator.prepare)
+        with replaced(self.accelerator, "prepare", prepare):
+            prepared = super()._prepare_for_training(*args, **kwargs)
         self._protect()
         assert self.model is not None
         guarded.register(self.model)
-        self._while_training.enter_context(
-            compiled_in_place(self.model, self._guarded_backend, self.args.torch_compile_mode)
-        )
-        self._compile_inside_checkpoints()
+        enter, backend = self._while_training.enter_context, self._guarded_backend
+        renew = enter(compiled_inside_checkpoints(self.model, backend))
+        enter(compiled_in_place(self.model, backend, self.args.torch_compile_mode, renew))
         return prepared
 
-    def _compile_inside_checkpoints(self) -> None:
-        """Where Dynamo cannot trace a checkpoint, all inside would run eagerly and unprobed."""
-        assert self.model is not None
-        # A recomputation must run the graph that its forward did, so no static one may come first.
-        run = torch.compile(_call, backend=self._guarded_backend, dynamic=True)
-        for module in self.model.modules():
-            if (checkpoint := vars(module).get(_CHECKPOINT)) is not None:
-                patch = replaced(module, _CHECKPOINT, functools.partial(checkpoint, run))
-                self._while_training.enter_context(patch)
-                self._while_training.enter_context(
-                    replaced(backends, "checkpoints_are_compiled", True)
-                )
+    def _prepare_and_protect_engine(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
+        """At once, since DeepSpeed's checkpoint is loaded next. Its own config says how to clip."""
+        prepared = prepare(*args, **kwargs)
+        for engine in filter(zero.is_engine, prepared if isinstance(prepared, tuple) else ()):
+            self.protected_optimizer = guarded.protect(engine, **self._protect_options)
+            self.protected_optimizer._in_a_trainer()
+        return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._protect()  # first, since the checkpoint holds its counts
         super()._load_optimizer_and_scheduler(checkpoint)
+        protected = self.protected_optimizer
+        if checkpoint is None or protected is None or protected.stats.steps:
+            return
+        if os.path.isfile(path := os.path.join(checkpoint, _COUNTS_FILE)):
+            protected._set_counts(torch.load(path, weights_only=True))
+        else:  # it is from a plain Trainer
+            protected._set_counts({**protected._counts(), "steps": self.state.global_step})
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.is_fsdp_enabled and self.args.should_save and self.protected_optimizer is not None:
+            torch.save(self.protected_optimizer._counts(), os.path.join(output_dir, _COUNTS_FILE))
 
     def _protect(self) -> None:
         """Go between accelerate's wrapper and the optimizer, once the parameters are final."""
+        if self.is_deepspeed_enabled:
+            return
         wrapper: Any = self.optimizer
         while isinstance(wrapper.optimizer, AcceleratedOptimizer):
             wrapper = wrapper.optimizer
@@ -174,12 +218,27 @@ class GuardedTrainer(Trainer):
         self.protected_optimizer = wrapper.optimizer
         wrapper.optimizer._in_a_trainer()
 
+    def _compute_and_keep_loss(
+        self, compute_loss: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A subclass computes its loss eagerly, so blame may have to do that again."""
+
+        def of_batch(inputs: Any) -> Any:
+            # The wrappers of DDP and DeepSpeed would take a second run for a step.
+            called = self.model if rerun.is_running() else model
+            return compute_loss(called, inputs, *args, **kwargs)
+
+        options = self._guarded_backend.options
+        return invocations.compute_loss(of_batch, inputs, self, self.args.device, options)
+
     def _backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
         """Every loss passes here, however a subclass computes it."""
         guarded.probe_loss(loss)
         value = guarded.as_scalar(loss.detach()).to(self._loss_tally)
         finite = value.isfinite()
-        self._loss_tally += torch.stack([value.masked_fill(~finite, 0), finite, ~finite])
+        share = 1 / self.current_gradient_accumulation_steps  # an epoch's last step may be short
+        bad = ~finite
+        self._loss_tally += torch.stack([value.masked_fill(bad, 0), finite * share, bad * share])
         backward(loss, **kwargs)
 
     def _clip_grad_norm(self, model: Any) -> None:

@@ -1,18 +1,20 @@
 """Gather what the rule of a step needs, and hold the counts that live on the device."""
 
 import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from guarded.optim import hazards, layouts, rule, sharing
+from guarded.optim import hazards, layouts, rule, sharing, spikes
 from guarded.optim.clipping import is_non_finite
-from guarded.optim.evidence import COUNTED, Flag, Tables
+from guarded.optim.evidence import COUNTED, SKIPPING, Flag, Tables
 from guarded.optim.ownership import Holdings, Taken
 from guarded.optim.reuse import reusable_norms
 from guarded.optim.rule import HEAD, Ruling, Scaling, Terms
@@ -20,7 +22,7 @@ from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
 from guarded.ranks import has_peers
 from guarded.records.entry import READINGS
-from guarded.records.verdict import VECTOR, Readings, Verdict
+from guarded.records.verdict import LAZY_DEVICES, VECTOR, Readings, Verdict
 from guarded.runtime import capture, norms, pending
 
 _GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
@@ -57,6 +59,8 @@ class Decision:
     scaling: Scaling
     norm_limit: float | None
     joins: bool  # the ranks may run out of data at different steps, so gradients alone decide
+    patience: int  # of the spike rule; 0 if that has not judged the step
+    ranks: slice  # of the row: the size of each rank's own gradients, if the rule has asked
 
     def outcome(self) -> Outcome:
         return Outcome(*self.verdict.values()[:HEAD])
@@ -65,11 +69,19 @@ class Decision:
         return self.verdict.values()[self.norms_at : self.norms_at + len(self.parameters)]
 
     def tickets(self) -> list[float]:
-        return self.verdict.values()[self.norms_at + len(self.parameters) :]
+        return self.verdict.values()[self.norms_at + len(self.parameters) : self.ranks.start]
+
+    def spike_figures(self) -> list[float]:
+        return self.verdict.values()[-len(spikes.FIGURES) :]
+
+    def is_spike(self) -> bool:
+        return self.patience > 0 and 0 < self.spike_figures()[-1] <= self.patience
 
 
 class Decider:
-    def __init__(self, holdings: Holdings, members: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, holdings: Holdings, members: Sequence[Optimizer], options: spikes.Spikes | None
+    ) -> None:
         self._holdings, self._members = holdings, members
         self._norm_limit: float | None = None
         self._laid_out: list[Tensor] | None = None
@@ -78,6 +90,25 @@ class Decider:
         self._in_place = False  # a CUDA graph holds the addresses of the tensors below
         self.head = torch.zeros(HEAD, dtype=torch.float64, device="cpu")
         self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
+        self._spike_rule = spikes.Rule(options, SKIPPING, self.head.device) if options else None
+        self._history = self._spike_rule.loaded(None) if self._spike_rule else None
+
+    def saved_history(self) -> dict[str, Any] | None:
+        rule, history = self._spike_rule, self._history
+        return rule.to_save(history) if rule and history else None
+
+    def load_history(self, saved: dict[str, Any] | None) -> None:
+        if self._spike_rule is not None:
+            self._keep(self._spike_rule.loaded(saved))
+
+    def _keep(self, history: spikes.History) -> None:
+        if not self._in_place or self._history is None:
+            self._history = history
+            return
+        length = min(len(self._history.norms), len(history.norms))
+        self._history.norms[-length:].copy_(history.norms[-length:])
+        for old, new in zip(self._history[1:], history[1:], strict=True):
+            old.copy_(new)
 
     def restart(self, start: Outcome) -> None:
         head = sharing.constant(start, self.head.dtype, self.head.device)
@@ -97,6 +128,8 @@ class Decider:
             self.head[:HEAD].copy_(decision.ruling.row[:HEAD])
         else:
             self.head, self._counts = decision.ruling.row, decision.ruling.counts
+        if decision.ruling.history is not None:
+            self._keep(decision.ruling.history)
 
     def device_stats(self) -> tuple[Tensor, ...]:
         head = self.head[:HEAD].clone()
@@ -105,7 +138,13 @@ class Decider:
         return norm, over.reciprocal().masked_fill(is_non_finite(norm), 1), *counts
 
     def decide(
-        self, settings: Settings, taken: Taken, scaling: Scaling, captured: bool
+        self,
+        settings: Settings,
+        taken: Taken,
+        scaling: Scaling,
+        captured: bool,
+        clipped_by: Tensor | None = None,
+        may_be_a_spike: bool = True,
     ) -> Decision:
         parameters = self._holdings.refresh()
         if parameters is not self._laid_out:
@@ -113,7 +152,9 @@ class Decider:
                 parameters, settings.process_group, settings.model, settings.replicated
             )
             self._laid_out, self._tables = parameters, Tables(shared=False)
-            self._shared_tables = Tables(shared=True)
+            group = self._layout.group if self._layout and self._spike_rule else None
+            place = None if group is None else (dist.get_rank(group), group.size())
+            self._shared_tables = Tables(shared=True, place=place)
             self._norm_limit = (
                 hazards.norm_limit(self._members) if settings.norm_type >= 1 else None
             )
@@ -141,17 +182,28 @@ class Decider:
         vectors = self._gated(parts, taken, captured) if taken.gates else list(map(VECTOR, parts))
         narrow = norms.NARROW.issuperset(map(_DTYPE, judged))
         is_clipped = isinstance(settings.max_norm, Tensor) or (settings.max_norm or math.inf) < 1e19
-        limit = None if is_clipped else self._norm_limit
+        limit = None if is_clipped or clipped_by is not None else self._norm_limit
         told = self._told if settings.on_fault == "raise" else None
         terms = Terms(settings.max_norm, settings.norm_type, narrow, scaling, limit, told)
         if layout is not None:
             places = {id(parameter): index for index, parameter in enumerate(parameters)}
             copies = [layout.copies(places[id(p)], p.grad) for p in judged]  # type: ignore[arg-type]
             terms = terms._replace(group=layout.group, copies=copies)
-        ruling = rule.decide(self._counts, each, vectors, table, terms)
+        if clipped_by is not None:
+            terms = terms._replace(clipped_by=clipped_by.to(device, non_blocking=clipped_by.is_cpu))
+        # Under Join the ranks see different steps, so their histories would part.
+        history, patience = self._history if may_be_a_spike and not joins else None, 0
+        if history is not None and (spike_rule := self._spike_rule) is not None:
+            # A graph that is captured or traced does the same in every step.
+            renews = self._in_place or device.type in LAZY_DEVICES or spike_rule.is_due(history)
+            terms = terms._replace(spike_rule=spike_rule, renews=renews)
+            patience = spike_rule.options.patience
+        ruling = rule.decide(self._counts, history, each, vectors, table, terms)
+        end = ruling.row.shape[0] - (len(spikes.FIGURES) if patience else 0)
+        ranks = slice(end - table.slots[0].shape[0], end - 1) if table.slots else slice(end, end)
 
         if captured:
-            capture.hold_forever(table, self.head, self._told)
+            capture.hold_forever(table, self.head, self._told, self._spike_rule, self._history)
             verdict = Verdict.of([])
         else:
             capture.reserve(ruling.row)
@@ -172,6 +224,8 @@ class Decider:
             scaling,
             limit,
             joins,
+            patience,
+            ranks,
         )
 
     def _move_to(self, device: torch.device, captured: bool) -> None:
@@ -182,6 +236,10 @@ class Decider:
                 tensor.to(device, widest_dtype(device), non_blocking=tensor.is_cpu)
                 for tensor in (self.head, self._told)
             )
+            if self._spike_rule is not None:
+                saved = self.saved_history()
+                self._spike_rule = spikes.Rule(self._spike_rule.options, SKIPPING, device)
+                self._history = self._spike_rule.loaded(saved)
         self._counts, self._in_place = self.head[:COUNTED], captured
 
     def _gated(self, parts: list[Readings], taken: Taken, captured: bool) -> list[Tensor]:
@@ -201,14 +259,19 @@ class Decider:
         self, settings: Settings, taken: Taken, scaling: Scaling, device: torch.device
     ) -> tuple[Tensor, list[Tensor]]:
         """The unscaled norm of each gradient, and the parameters in that order."""
-        fresh = [p for p in self._holdings.parameters if p.grad is not None]
+        parameters = self._holdings.parameters
+        has_gradient = map(operator.is_not, map(_GRAD, parameters), itertools.repeat(None))
+        fresh = list(itertools.compress(parameters, has_gradient))
         reused: list[Tensor] = []
         known = None
         maybe_unscaled = scaling.assumed and scaling.in_gradients is None
         reuses = settings.reuse_norm and settings.norm_type == 2
         if reuses and not maybe_unscaled and not has_peers():
             known, reused, fresh = reusable_norms(fresh, taken.entries, device)
-        each = norms.norms_of(list(map(_GRAD, fresh)), settings.norm_type, device)
+        gradients = list(map(_GRAD, fresh))
+        if self._holdings.partitions is not None:
+            fresh, gradients = self._holdings.partitions.gradients()
+        each = norms.norms_of(gradients, settings.norm_type, device)
         if known is not None:
             each = torch.cat([known, each]) if fresh else known
         if scaling.in_gradients is not None:

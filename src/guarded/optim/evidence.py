@@ -42,6 +42,7 @@ class Flag(enum.IntEnum):
 COUNTED = Flag.CERTAIN + 1
 
 _HOLD = {Flag.SKIPPED, Flag.SKIP}
+SKIPPING = [flag in _HOLD for flag in range(COUNTED)]  # the flags of a skip that is no bad step
 _STOP = {*_HOLD, Flag.IN_A_ROW}
 _SUSPECT = {Flag.FAULTS, Flag.SUSPECT}
 _CERTAIN = {*_SUSPECT, Flag.CERTAIN}
@@ -61,10 +62,15 @@ class Table(NamedTuple):
     stop: Tensor
     certain: Tensor
     fault: Tensor
+    # With several ranks and the spike rule: a slot for each rank and a last one, all 0, and the
+    # slot of each column. The gradients of weights go to this rank's, and all else to the last.
+    slots: tuple[Tensor, Tensor] | None
 
 
 class Tables:
-    def __init__(self, shared: bool) -> None:
+    def __init__(self, shared: bool, place: tuple[int, int] | None = None) -> None:
+        """`place` is this rank and the size of its group, if the tables are to have `slots`."""
+        self._place = place
         self._shared = shared  # only with several ranks does it matter where a value came from
         self._known: dict[object, tuple[int, Table]] = {}
 
@@ -120,7 +126,30 @@ class Tables:
         ]
         wide = widest_dtype(device)
         flags = (constant(values, torch.float32, device) for values in (marks, *picks))  # type: ignore[arg-type]
-        return Table(constant(gains, wide, device), constant([1.0], wide, device), *flags)
+        slots = None
+        if self._place is not None:
+            rank, size = self._place
+            of_column = [size]
+            for record in records:
+                weights = weight_gradients(record)
+                of_column += [
+                    rank if i in weights else size for i in range(len(record.program.probes))
+                ]
+            slots = (
+                constant([0.0] * (size + 1), wide, device),
+                constant(of_column, torch.long, device),
+            )
+        return Table(constant(gains, wide, device), constant([1.0], wide, device), *flags, slots)  # type: ignore[call-arg, arg-type]
+
+
+def weight_gradients(record: Record) -> dict[int, int]:
+    """The argument of each reading that is the norm of a weight's gradient, by its index."""
+    arguments = record.program.arguments if record.forward else ()
+    return {
+        index: probe.subject
+        for index, probe in enumerate(record.program.probes)
+        if probe.role is Role.GRADIENT and arguments and arguments[probe.subject].is_state
+    }
 
 
 def _meanings(

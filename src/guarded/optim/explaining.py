@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guarded.blame import advice, names
+from guarded.blame import advice, names, samples
+from guarded.blame.eager.closer import look_closer_at_gradients
 from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe, with_rows
 from guarded.blame.marks import codes_of
@@ -21,7 +22,7 @@ from guarded.passes.plan import Role
 from guarded.passes.readings import stored
 from guarded.ranks import current_rank
 from guarded.records.entry import Entry
-from guarded.runtime import judging
+from guarded.runtime import judging, lookout
 
 _JOINED = "under Join the ranks share only gradients; the rank on which it was born has the blame"
 
@@ -51,9 +52,9 @@ def explain(
             )
         if origin != current_rank():
             row = f"born on rank {origin}, which has the blame; this is {current_rank()}"
-            return describe(
-                Finding("outside", unseen.kind, rank=origin, seen=[("rank", row)]), number
-            )
+            note = "only that rank knows whether it was a NaN or an Inf"
+            found = Finding("outside", unseen.kind, rank=origin, seen=[("rank", row)])
+            return describe(found if bad else dataclasses.replace(found, note=note), number)
         certain, rows = True, [("rank", f"born on rank {origin}, which is this one")]
     steps = sorted({*decision.taken.retired, *(s.number for e in entries for s in e.steps)})
     for entry in entries:
@@ -64,8 +65,18 @@ def explain(
             if fault is not None:
                 microbatch = steps.index(fault.step) if fault.step in steps else 0
                 fault = dataclasses.replace(fault, step=number, microbatch=microbatch)
+                if fault.phase == "outside" and not entry.backward and not fault.samples:
+                    runs = (r for e in entries for r in e.records if r.step is sink[0].step)
+                    fault = dataclasses.replace(fault, samples=samples.behind_a_loss(runs))
                 return judging.recorded(entry, sink, with_rows(fault, *rows))
-    return with_rows(describe(unseen, number), *rows) if certain else None
+    if not certain:
+        return None
+    if unseen.phase == "outside" and not decision.joins:
+        unseen = look_closer_at_gradients(unseen, entries, decision.parameters, known)
+    fault = with_rows(describe(unseen, number), *rows)
+    # A single one was most likely written to `.grad`, where no watch would see it.
+    is_open = entries and fault.phase == "outside" and not fault.exact
+    return lookout.start(entries[-1], fault, nth=2) if is_open else fault
 
 
 def parameter_names(

@@ -2,10 +2,13 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import math
 import operator
 import threading
+import warnings
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -16,17 +19,19 @@ from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe, with_rows
 from guarded.compiler.private import version_of
 from guarded.fault import Fault, NonFiniteError
-from guarded.optim import explaining, hazards
+from guarded.optim import explaining, growth, hazards
 from guarded.optim.decisions import Decider, Decision, Outcome
 from guarded.optim.evidence import Flag
+from guarded.optim.monitor import Monitor
 from guarded.optim.ownership import Holdings, OpenStep, Taken
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
 from guarded.optim.statistics import Buffers
-from guarded.records import history
+from guarded.records import history, memory
+from guarded.records.entry import Entry
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, reads_at_once
 from guarded.runlog.writing import RunLog
-from guarded.runtime import capture, pending
+from guarded.runtime import capture, pending, steps
 
 log = logging.getLogger("guarded")
 
@@ -35,6 +40,11 @@ _LAG, _LAG_ON_CPU = 2, 0
 _MOST_UNREAD = 256  # past this many steps, the oldest is waited for
 _REPEATS_LOGGED = 8  # of one blame; then only each time that the count doubles
 _MOST_BLAMES_COUNTED = 1024
+_LOOKS_FOR_A_CLIP = 8  # once in so many steps
+_CLIPPED_BEFORE = (
+    "guarded.protect: the gradients seem to be clipped before optimizer.step(), which hides every "
+    "spike; take out your own clip_grad_norm_, and pass max_norm= instead"
+)
 
 _steps = operator.attrgetter("steps")
 
@@ -47,7 +57,7 @@ class Ledger:
         self.holdings = Holdings(optimizer)
         self.holdings.refresh()
         self.open_step = OpenStep(self.holdings, self)
-        self.decider = Decider(self.holdings, members)
+        self.decider = Decider(self.holdings, members, settings.spikes)
         self.buffers, self.search = Buffers(settings.model), hazards.Search()
         self.last_fault: Fault | None = None
         self.losses_are_divided = False  # by the number of micro-batches, before they are probed
@@ -55,27 +65,62 @@ class Ledger:
         self.lock = threading.RLock()
         self._unread: collections.deque[Decision] = collections.deque()
         self._tapes: list[tuple[capture.Tape, Decision]] = []
+        self._good: collections.deque[growth.Sizes] = collections.deque(maxlen=growth.USUAL_STEPS)
         self._repeats: collections.Counter[object] = collections.Counter()
-        self._columns: tuple[object, tuple[str, ...], dict[int, int]] = (None, (), {})
+        self._may_warn = settings.norm_type == 2  # a maximum can be steady with no clip
+        self.monitor = Monitor(self.holdings, settings, self._names)
+        self.loaded = 0.0, 0.0  # the steps and skips that `load` has added to the counts
         self.restart(0, 0, 0)
         pending.add_owner(self)
+        if settings.spikes is not None:
+            memory.keep_finite_steps(self)
 
-    def restart(self, steps: int, skipped: int, in_a_row: int) -> None:
-        self._last = Outcome(skipped, in_a_row, 0, steps, 0, 0, 0, over=1.0, norm=0.0)
+    def configure(self, settings: Settings) -> None:
+        if settings.model is not self._settings.model:
+            earlier, self.buffers = self.buffers, Buffers(settings.model)
+            self.buffers.take_over(earlier)
+        self._settings = self.monitor.settings = settings
+
+    def restart(self, count: int, skipped: int, in_a_row: int) -> None:
+        self._last = Outcome(skipped, in_a_row, 0, count, 0, 0, 0, over=1.0, norm=0.0)
         self.decider.restart(self._last)
+        self.monitor.restart()
         self._faults_in_a_row = in_a_row
+
+    def load(self, count: int, skipped: int, in_a_row: int) -> None:
+        before = self._last
+        self.loaded = (
+            self.loaded[0] + count - before.steps,
+            self.loaded[1] + skipped - before.skipped,
+        )
+        self.restart(count, skipped, in_a_row)
+        steps.count_from(self.holdings, count)
+
+    def add_to_last_step(self, entry: Entry) -> None:
+        """The end of a compiled call that has held the step. It has no say in the next one."""
+        with self.lock:
+            if self._unread and not entry.captured:
+                entry.owners.append(weakref.ref(self))
+                entry.in_gradients = entry.stepped_on = True
+                self._unread[-1].taken.entries.append(entry)
 
     def add(self, decision: Decision) -> None:
         self.decider.commit(decision)
+        self.monitor.steps += 1
+        if self.monitor.steps >= self.monitor.due:
+            self.monitor.after_update(decision)
         skip: Tensor | None = decision.ruling.skip
-        if self.buffers.taken or self.buffers.layers:
+        if self.buffers.taken or self.buffers.layers or self.buffers.others:
             is_good = reads_at_once(decision.ruling.skip.device) and not decision.outcome().skip
             self.buffers.end_step(None if is_good else skip)
         self.search.is_due = True
         self.search.versions = list(map(version_of, self.holdings.parameters))
         if decision.captured:
             row = decision.ruling.row
-            self._tapes.append((capture.Tape(row, row[Flag.SUSPECT] > 0), decision))
+            is_reported = row[Flag.SUSPECT] > 0
+            if decision.patience:
+                is_reported |= (row[-1] > 0) & (row[-1] <= decision.patience)
+            self._tapes.append((capture.Tape(row, is_reported), decision))
             for entry in decision.taken.entries:
                 pending.disown(entry, self, settled=True)
         else:
@@ -84,7 +129,7 @@ class Ledger:
     def open_log(self) -> None:
         """Not before it is needed: a copy of an optimizer would take the file from the original."""
         if self._run_log is None and self._settings.run_log is not None:
-            self._run_log = RunLog(self._settings.run_log)
+            self._run_log = self.monitor.run_log = RunLog(self._settings.run_log)
 
     def search_after_update(self, decision: Decision) -> Finding | None:
         self.search.versions = list(map(version_of, self.holdings.parameters))
@@ -131,6 +176,16 @@ class Ledger:
             step = None if is_capturing() else next(arrived, None)
             return self._last if step is None else max(step.outcome(), self._last, key=_steps)
 
+    def health(self) -> Monitor:
+        """With every step that has arrived, even if no safe point has come to it yet."""
+        with self.lock:
+            if not is_capturing():
+                arrived = itertools.takewhile(lambda step: step.verdict.arrived(), self._unread)
+                for step in itertools.takewhile(lambda step: not step.captured, arrived):
+                    self.monitor.read(step, step.verdict.values(), self.losses_are_divided)
+                self.monitor.collect(wait=False)
+            return self.monitor
+
     def settle(self, wait: bool, polls: bool = False) -> None:
         """Report the steps whose verdicts are here, or due."""
         with self.lock:
@@ -140,7 +195,7 @@ class Ledger:
                 fault = self._read()
                 if fault is None:
                     continue
-                if self._settings.on_fault == "raise":
+                if self._settings.on_fault == "raise" and fault.kind != "spike":
                     raise NonFiniteError(fault)
                 limit, count = self._settings.max_skips, self._faults_in_a_row
                 if limit is not None and count > limit:
@@ -148,12 +203,14 @@ class Ledger:
                     note = f"{count} bad steps in a row; max_skips is {limit}"
                     raise NonFiniteError(with_rows(fault, ("note", note)))
                 self._announce(fault)
+            if self.monitor.samples:
+                self.monitor.collect(wait)
 
     def remaining_faults(self) -> Iterator[Fault]:
         self._collect(wait=True)
         while self._unread:
             if (fault := self._read()) is not None:
-                if self._settings.on_fault == "raise":
+                if self._settings.on_fault == "raise" and fault.kind != "spike":
                     yield fault
                 else:
                     self._announce(fault)
@@ -172,12 +229,12 @@ class Ledger:
 
     def _collect(self, wait: bool) -> None:
         """Each new row that a replay of a captured step has left becomes a step to read."""
-        steps = [
+        replays = [
             dataclasses.replace(decision, verdict=Verdict.of(row))
             for tape, decision in self._tapes
             for _, row in tape.collect(wait, in_step=decision.group is not None)
         ]
-        self._unread += sorted(steps, key=lambda step: step.outcome().steps)
+        self._unread += sorted(replays, key=lambda step: step.outcome().steps)
 
     def _is_due(self, oldest: Decision) -> bool:
         if oldest.ruling.row.device.type in LAZY_DEVICES:  # it was computed when its step ended
@@ -196,6 +253,7 @@ class Ledger:
             self._rewind(decision, outcome.steps > before.steps + 1)
         elif decision.taken.gates:
             self._give_back_zeroed(decision)
+        self.monitor.read(decision, values, self.losses_are_divided)
         if outcome.faults > before.faults:
             self.decider.tell(outcome.faults)
         if outcome.in_a_row:
@@ -207,6 +265,8 @@ class Ledger:
             self._faults_in_a_row = 0
             if decision.joins:
                 self._report_unshared(decision, number)
+            elif decision.patience:
+                fault = self._spike_in(decision, number, values)
         for entry in () if decision.captured else decision.taken.entries:
             settled = decision.joins or (
                 clean and entry.verdict is decision.verdict and not history.has_overflows
@@ -214,12 +274,22 @@ class Ledger:
             if not (settled or outcome.in_a_row):
                 entry.judged |= self.holdings.ids
             pending.disown(entry, self, settled or bool(outcome.in_a_row))
-        if self._run_log is not None:
-            self._write(self._run_log, number, decision, fault)
         if fault is not None:
+            if self._run_log is not None:
+                self._run_log.fault(fault)
             self.last_fault = fault
-            self._faults_in_a_row += 1
+            self._faults_in_a_row += fault.kind != "spike"
         return fault
+
+    def _spike_in(self, decision: Decision, number: int, row: list[float]) -> Fault | None:
+        if (options := self._settings.spikes) is not None and decision.is_spike():
+            known, p = self._names(decision), self._settings.norm_type
+            return growth.explain(decision, number, known, self._good, options, p)
+        self._good.append(growth.Sizes(decision.parameters, row, decision.norms_at, decision.ranks))
+        if number % _LOOKS_FOR_A_CLIP == 0 and self._may_warn and growth.are_clipped(self._good):
+            self._may_warn = False
+            warnings.warn(_CLIPPED_BEFORE, RuntimeWarning, stacklevel=2)
+        return None
 
     def _rewind(self, decision: Decision, after_a_gap: bool) -> None:
         capture.bind(decision.parts, decision.verdict, HEAD + 1)
@@ -260,32 +330,9 @@ class Ledger:
         blame = fault.phase, fault.op, fault.file, fault.line, fault.tensor
         self._repeats[blame] += 1
         count = self._repeats[blame]
-        if count == 1:
+        if count == 1 or fault.kind == "spike":  # each spike has its own samples and modules
             log.warning("Skipped step %d: %s", fault.step, fault)
         elif count <= _REPEATS_LOGGED or count.bit_count() == 1:
             where = f" at {fault.file}:{fault.line}" if fault.file else ""
             headline = str(fault).partition("\n")[0]
             log.warning("Skipped step %d: %s%s (%d times)", fault.step, headline, where, count)
-
-    def _write(self, run_log: RunLog, number: int, decision: Decision, fault: Fault | None) -> None:
-        parameters, outcome = self.holdings.parameters, decision.outcome()
-        if self._columns[0] is not parameters:
-            owners = explaining.modules_of(parameters, self._names(decision))
-            places = {name: i for i, name in enumerate(dict.fromkeys(owners.values()))}
-            self._columns = parameters, tuple(places), {k: places[v] for k, v in owners.items()}
-        _, modules, columns = self._columns
-        totals = [0.0] * len(modules)
-        for parameter, norm in zip(decision.parameters, decision.norms(), strict=True):
-            if (column := columns.get(id(parameter))) is not None:
-                totals[column] = math.hypot(totals[column], norm)
-        run_log.step(
-            number,
-            loss=explaining.mean_loss(decision.taken.entries, self.losses_are_divided),
-            norm=outcome.norm,
-            clip=outcome.clip,
-            skipped=bool(outcome.skip),
-            modules=modules,
-            norms=totals,
-        )
-        if fault is not None:
-            run_log.fault(fault)

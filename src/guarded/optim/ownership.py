@@ -1,7 +1,6 @@
 """Which entries belong to the next step of an optimizer."""
 
 import itertools
-import operator
 import threading
 import weakref
 from typing import Any, NamedTuple
@@ -11,15 +10,15 @@ from torch.optim import Optimizer
 
 from guarded.compiler import engine, parallel
 from guarded.compiler.private import version_of
+from guarded.optim.zero import Partitions
 from guarded.passes.readings import stored
-from guarded.records.entry import Entry
+from guarded.records.entry import STATE, Entry
 from guarded.records.record import Step
 from guarded.records.verdict import reads_at_once
 from guarded.runtime import pending
 
 _NO_GRADIENT = -1  # in place of the version of a witness's gradient
 _MOST_RETIRED = 2**16
-_STATE = operator.attrgetter("state")
 
 
 class Holdings:
@@ -31,6 +30,8 @@ class Holdings:
         self.ids: frozenset[int] = frozenset()  # also of what stands in for them in a graph
         self._order: list[int] = []
         self._ungathered: list[Any] = []
+        # DeepSpeed takes the gradients off the parameters.
+        self.partitions = optimizer if isinstance(optimizer, Partitions) else None
 
     def refresh(self) -> list[Tensor]:
         """The same list for as long as the parameters are the same."""
@@ -49,7 +50,7 @@ class Holdings:
     def leaf_in(self, entry: Entry) -> Tensor | None:
         """One of them that the entry's graphs were given, or that lies further upstream."""
         ids = self.ids
-        for leaves in itertools.chain(map(_STATE, entry.around), [entry.upstream]):
+        for leaves in itertools.chain(map(STATE, entry.around), [entry.upstream]):
             for leaf in () if self.ids.isdisjoint(map(id, leaves)) else leaves:
                 if id(leaf) in self.ids and leaf.requires_grad:
                     return leaf
@@ -90,6 +91,8 @@ class OpenStep:
 
     def adopt(self, entry: Entry, by_guess: bool) -> bool:
         entries = self._taken.entries
+        if by_guess and self._trains_another_model(entry):
+            return False
         leaf = None if by_guess else self._holdings.leaf_in(entry)
         if entry.backward and (by_guess or (leaf is not None and leaf.grad is None)):
             # A reentrant checkpoint hides its leaves, and FSDP moves their gradients.
@@ -100,21 +103,34 @@ class OpenStep:
         entry.in_gradients = entry.backward or not trains or entry.had_backward()
         self._thread, self.root = entry.thread, entry.records[0].call.root or self.root
         if entry.backward:
-            steps = entry.steps
-            self._adopt_forwards(steps)
-            if entries and entries[0].stepped_on:
-                self._let_go_of_old_steps()
-            if leaf is not None:
-                known = self._witnesses.get(id(leaf), (None, 0, set()))[2]
-                known.update(steps)
-                version = _NO_GRADIENT if leaf.grad is None else version_of(leaf.grad)
-                self._witnesses[id(leaf)] = leaf, version, known
-                pending.open_steps.add(self._owner)
+            self.note_gradients(entry, leaf)
         entry.owners.append(self._owner)
         entries.append(entry)
         if len(entries) > pending.BACKLOG:
             self._retire([known for known in entries if not known.owners])
         return True
+
+    def note_gradients(self, entry: Entry, leaf: Tensor | None = None) -> None:
+        """The entry's backward has ended. From now on, one `.grad` shows if it still counts."""
+        entries = self._taken.entries
+        # A loss goes with its backward, also if the forward did not show whose it was.
+        for other in list(pending.queue):
+            is_forward = other.trains and not other.backward
+            if is_forward and other.records[-1].call.step in entry.steps and other.had_backward():
+                other.in_gradients = True
+                if self._owner not in other.owners and other.verdict is None:
+                    other.owners.append(self._owner)
+                    entries.append(other)
+        if entries and entries[0].stepped_on:
+            self._let_go_of_old_steps()
+        if not entry.backward:
+            leaf = self._holdings.leaf_in(entry)
+        if leaf is not None and self._holdings.partitions is None:
+            known = self._witnesses.get(id(leaf), (None, 0, set()))[2]
+            known.update(entry.steps)
+            version = _NO_GRADIENT if leaf.grad is None else version_of(leaf.grad)
+            self._witnesses[id(leaf)] = leaf, version, known
+            pending.open_steps.add(self._owner)
 
     def notice_cleared_gradients(self, zeroed_too: bool) -> None:
         """`model.zero_grad()` throws a backward away without telling the optimizer."""
@@ -160,21 +176,22 @@ class OpenStep:
         self.clear()
         return taken
 
-    def _adopt_forwards(self, steps: dict[Step, None]) -> None:
-        """A loss goes with its backward, also if the forward did not show whose it was."""
-        for other in list(pending.queue):
-            if other.backward or other.records[-1].call.step not in steps or not other.trains:
-                continue
-            if other.had_backward():
-                other.in_gradients = True
-                if self._owner not in other.owners and other.verdict is None:
-                    other.owners.append(self._owner)
-                    self._taken.entries.append(other)
+    def _trains_another_model(self, entry: Entry) -> bool:
+        """Then a guess could hide its fault behind an optimizer that is idle."""
+        reference, has_trained = entry.records[0].call.root, False
+        root = None if reference is None else reference()
+        for weight in () if root is None else root.parameters():
+            if id(weight) in self._holdings.ids:
+                return False
+            has_trained |= weight.grad is not None
+        return has_trained
 
     def _another_witness(self, leaf: Tensor, entries: list[Entry]) -> Tensor | None:
         held = self._holdings
         given = [v for e in entries for run in e.around for v in run.state if id(v) in held.ids]
-        others = given if any(value is leaf for value in given) else held.parameters
+        # FSDP moves the gradients from the weights that a graph is given to their shards.
+        is_given = any(value is leaf for value in given) and len(held.ids) <= len(held.parameters)
+        others = given if is_given else held.parameters
         return next((other for other in others if other.grad is not None), None)
 
     def _let_go_of_old_steps(self) -> None:

@@ -11,14 +11,17 @@ from torch.optim import Optimizer
 
 from guarded.compiler import private
 from guarded.fault import Fault
-from guarded.optim import updates
+from guarded.health.alerts import Alert
+from guarded.optim import spikes, updates, zero
 from guarded.optim.evidence import Flag
 from guarded.optim.settings import Settings
 from guarded.optim.several import Several
+from guarded.optim.spikes import Spikes
 from guarded.optim.stepping import Stepper, needs_closure
 
 _KEY, _VERSION = "guarded", 1  # of the counts in a state_dict
 _COUNTS = ("steps", "skipped", "skipped_in_a_row")
+_HISTORY = "spikes"  # beside the counts, only where spikes are skipped
 
 _FROM_THE_SCALER = ("grad_scale", "found_inf")
 
@@ -47,11 +50,14 @@ def protect(
     replicated: bool = False,
     reuse_norm: bool = False,
     run_log: str | os.PathLike[str] | None = None,
+    spikes: bool | Spikes = False,
+    health_every: int | None = 50,
 ) -> "ProtectedOptimizer":
     """Wrap an optimizer so that it clips its gradients and never applies a bad step.
 
     Args:
         optimizer: one, or a list of several, which then share one norm, one clip and one skip.
+            For DeepSpeed, pass the engine.
         max_norm: clip the gradients to this total norm. None does not clip.
         norm_type: the order of that norm.
         on_fault: "skip" logs a bad step and goes on. "raise" also holds every later update until
@@ -64,6 +70,10 @@ def protect(
         reuse_norm: take the norms from the compiled backward. Only for loops that do not change
             gradients between `backward` and `step`.
         run_log: a file to append each step's figures to, for `guarded report`.
+        spikes: also skip a finite step whose gradient norm is far above the recent ones. A spike
+            is logged, and never raised.
+        health_every: the steps between two samples of the dearer figures of `metrics`. None
+            leaves only the gradient norms, and gives no alerts.
 
     >>> weight = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = guarded.protect(torch.optim.SGD([weight], lr=1.0), max_norm=1.0)
@@ -74,7 +84,7 @@ def protect(
     (tensor([0.4000, 0.2000]), 1)
     """
     members = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    for member in members or [optimizer]:
+    for member in () if zero.is_engine(optimizer) else members or [optimizer]:
         _require_fit(member, alone=len(members) == 1)
     wrapper: Any = members[0] if _is_accelerates(members[0]) else None
     if wrapper is not None:
@@ -91,6 +101,8 @@ def protect(
         replicated=replicated,
         reuse_norm=reuse_norm,
         run_log=run_log,
+        spikes=spikes,  # type: ignore[arg-type]
+        health_every=health_every,
     )
     protected = ProtectedOptimizer(members[0] if len(members) == 1 else Several(members), settings)  # type: ignore[arg-type]
     protected._stepper.ledger.open_log()
@@ -133,7 +145,12 @@ class ProtectedOptimizer(Optimizer):
     _stepper: Stepper
 
     def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
+        if zero.is_engine(optimizer):
+            optimizer = zero.Partitions(optimizer, settings)
+            settings = optimizer.settings
         vars(self).update(optimizer=optimizer, _stepper=Stepper(optimizer, settings))
+        if isinstance(optimizer, zero.Partitions):
+            optimizer.attach(self)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("optimizer", *_FROM_THE_SCALER) or name.startswith("__"):
@@ -187,10 +204,25 @@ class ProtectedOptimizer(Optimizer):
     def last_fault(self) -> Fault | None:
         return self._stepper.ledger.last_fault
 
+    @property
+    def alerts(self) -> list[Alert]:
+        """The modules that have drifted towards a limit, oldest first. Never waits."""
+        return list(self._stepper.ledger.health().figures.alerts)
+
+    def metrics(self) -> dict[str, float]:
+        """The newest figures that have arrived, of the step and by module. Never waits."""
+        with self._stepper.ledger.lock:
+            return self._stepper.ledger.health().metrics()
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if not self.optimizer.state and private.is_creating_state_for_a_checkpoint():
             return self._create_state()
+        if self._stepper.is_new and (engine := zero.engine_around(self)) is not None:
+            # It was given to `deepspeed.initialize`, so from now on the engine is protected.
+            engine.optimizer.optimizer = self.optimizer
+            self._stepper = ProtectedOptimizer(engine, self._stepper.settings)._stepper
+            return self.optimizer.step(closure)
         try:
             return self._stepper.step(closure, vars(self))
         except BaseException:
@@ -220,6 +252,8 @@ class ProtectedOptimizer(Optimizer):
             )
         if not all(isinstance(counts.get(name), int | Tensor) for name in _COUNTS):
             raise ValueError(f"the counts under {_KEY!r} are damaged: {counts!r}")
+        if _HISTORY in counts:
+            spikes.require_saved(counts[_HISTORY])
         self._stepper.ledger.settle(wait=True)
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
         for updater in self._stepper.updaters:
@@ -228,6 +262,11 @@ class ProtectedOptimizer(Optimizer):
 
     def _in_a_trainer(self) -> None:
         self._stepper.ledger.losses_are_divided = True
+
+    def _in_this_process(self) -> tuple[int, int]:
+        """The steps and the skips, without those that came with a checkpoint."""
+        stats, (steps, skipped) = self.stats, self._stepper.ledger.loaded
+        return int(stats.steps - steps), int(stats.skipped - skipped)
 
     def _create_state(self) -> None:
         """No step of the training: it is not counted, and the other ranks may not be making it."""
@@ -239,15 +278,18 @@ class ProtectedOptimizer(Optimizer):
         for parameter, value in zip(half, values, strict=True):  # Adam's 0 / 0 may have hit them
             parameter.detach().copy_(value)
 
-    def _counts(self) -> dict[str, int]:
+    def _counts(self) -> dict[str, Any]:
         for updater in self._stepper.updaters:
             updater.repay(wait=True)
         head = self._stepper.ledger.decider.head.cpu().tolist()
         counts = (int(head[flag]) for flag in (Flag.STEPS, Flag.SKIPPED, Flag.IN_A_ROW))
-        return {"version": _VERSION, **dict(zip(_COUNTS, counts, strict=True))}
+        saved: dict[str, Any] = {"version": _VERSION, **dict(zip(_COUNTS, counts, strict=True))}
+        history = self._stepper.ledger.decider.saved_history()
+        return saved if history is None else {**saved, _HISTORY: history}
 
     def _set_counts(self, counts: dict[str, Any]) -> None:
-        self._stepper.ledger.restart(*(int(counts[name]) for name in _COUNTS))
+        self._stepper.ledger.load(*(int(counts[name]) for name in _COUNTS))
+        self._stepper.ledger.decider.load_history(counts.get(_HISTORY))
 
 
 class _Prepared(ProtectedOptimizer):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from guarded.optim import sharing
+from guarded.optim import sharing, spikes
 from guarded.optim.clipping import excess, is_non_finite
 from guarded.optim.evidence import COUNTED, Flag, Table
 from guarded.optim.hazards import LEAST_SCALE
@@ -40,19 +40,32 @@ class Terms(NamedTuple):
     faults_told: Tensor | None = None  # steps are held until the host has raised all faults
     group: Any = None
     copies: Sequence[int] = ()  # of each gradient in that group
+    clipped_by: Tensor | None = None  # what the user's own clipping has divided the gradients by
+    spike_rule: spikes.Rule | None = None
+    renews: bool = False  # the limit for spikes
 
 
 class Ruling(NamedTuple):
     counts: Tensor
     skip: Tensor  # exactly 0 or 1
     divisor: Tensor | None  # for the gradients; it means nothing if the step is skipped
-    row: Tensor  # the head, the norm on this rank, the readings, each norm, the ranks' tickets
+    # The head, the norm on this rank, the readings, each norm, and the ranks' tickets. With the
+    # spike rule, then the size of each rank's own gradients, and the rule's figures.
+    row: Tensor
+    history: spikes.History | None
 
 
 def decide(
-    counts: Tensor, each: Tensor, readings: Sequence[Tensor], table: Table, terms: Terms
+    counts: Tensor,
+    history: spikes.History | None,
+    each: Tensor,
+    readings: Sequence[Tensor],
+    table: Table,
+    terms: Terms,
 ) -> Ruling:
     """`each` holds the norm of each gradient."""
+    if terms.clipped_by is not None:
+        each = each * terms.clipped_by
     total = local = norms.total_of(each, terms.norm_type, terms.narrow)
     values = joined([local, *readings], local.device)
     products = values * table.gains
@@ -80,17 +93,26 @@ def decide(
     if terms.group is not None:
         made = times[Flag.OWN] > times[Flag.RECEIVED]
         claims = torch.stack([is_non_finite(local[0]), made, made & (times[Flag.FORWARD] > 0)])
-        extras = torch.cat([flags, sharing.tickets(claims, terms.group)])
+        sizes = [table.slots[0].index_add(0, table.slots[1], values)] if table.slots else []
+        extras = torch.cat([flags, sharing.tickets(claims, terms.group), *sizes])
         total, extras = sharing.share(each, terms.copies, terms.norm_type, terms.group, extras)
         total, flags, tickets = total[None], extras[:COUNTED].clamp(max=1), [extras[COUNTED:]]
     if scaling.assumed:  # a step that is not bad is not suspect either
         flags = flags * torch.maximum(1 - table.certain, flags[Flag.IN_A_ROW])
+    figures: Sequence[Tensor] = ()
+    if terms.spike_rule is not None and history is not None:
+        steps = counts[Flag.STEPS] if terms.renews else None
+        skipping, history = terms.spike_rule.judge(history, total, steps)
+        flags, figures = torch.maximum(flags, skipping), history[1:]
 
     # A total keeps its value. A run of steps keeps it only while its flag holds.
     counts = torch.addcmul(flags, counts, torch.maximum(table.totals, flags))
     over, divisor = table.one, scaling.in_gradients
     if terms.max_norm is not None:
-        over = excess(total, terms.max_norm)
+        left = total if terms.clipped_by is None else total / terms.clipped_by
+        over = excess(left, terms.max_norm)
         divisor = over if divisor is None else over * divisor
-    row = torch.cat([counts, over, total, values, each, *tickets])
-    return Ruling(counts, flags[Flag.SKIP], divisor, row)
+    if terms.clipped_by is not None:
+        over = over * terms.clipped_by
+    row = torch.cat([counts, over, total, values, each, *tickets, *figures])
+    return Ruling(counts, flags[Flag.SKIP], divisor, row, history)

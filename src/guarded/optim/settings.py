@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from guarded.optim.clipping import order_of
 from guarded.optim.layouts import require_group
 from guarded.optim.scalars import as_scalar
+from guarded.optim.spikes import Spikes
 from guarded.options import require_one_of
 
 
@@ -24,6 +25,8 @@ class Settings:
     replicated: bool
     reuse_norm: bool
     run_log: Any
+    spikes: Spikes | None = None  # True and False are taken too
+    health_every: int | None = 50
 
     def __post_init__(self) -> None:
         model, scaler, skips = self.model, self.scaler, self.max_skips
@@ -33,6 +36,12 @@ class Settings:
             raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
         if skips is not None and (type(skips) is not int or skips < 0):
             raise ValueError(f"max_skips must be a whole number >= 0 or None, not {skips!r}")
+        if isinstance(self.spikes, bool):
+            object.__setattr__(self, "spikes", Spikes() if self.spikes else None)
+        if not isinstance(self.spikes, Spikes | None):
+            raise TypeError(f"spikes must be True, False or guarded.Spikes(), not {self.spikes!r}")
+        if (every := self.health_every) is not None and (type(every) is not int or every < 1):
+            raise ValueError(f"health_every must be a whole number >= 1 or None, not {every!r}")
         require_group(self.process_group)
         require_one_of("on_fault", self.on_fault, ("skip", "raise"))
         p = order_of(self.norm_type)

@@ -24,7 +24,7 @@ from guarded.optim.settings import Settings
 from guarded.optim.several import Several
 from guarded.optim.updates import Updater
 from guarded.records import verdict
-from guarded.runtime import backward, pending
+from guarded.runtime import backward, calls, pending, steps
 
 _SCALED, _BACKWARD = operator.attrgetter("scaled"), operator.attrgetter("backward")
 _FIRST_STEPS = 3  # in which the set-up is looked at
@@ -53,15 +53,26 @@ class Stepper:
             is_foreign and "closure" in inspect.signature(optimizer.step).parameters
         )
         self._evaluates_first = False  # it has been seen to call a closure once, before all else
-        self._steps = 0
-        self._had_graphs = False
+        self._clears_gradients = False  # in its own step, so a skipped one must too
+        self._steps, self.is_new = 0, True
+        self._had_graphs, self._forward = False, -1
         self._warned: set[str] = set()
 
+    def configure(self, **changes: Any) -> None:
+        """Change settings between steps. `spikes` is fixed by now."""
+        self.settings = dataclasses.replace(self.settings, **changes)
+        self.ledger.configure(self.settings)
+
     def step(self, closure: Any, scaler_says: dict[str, Any]) -> Any:
-        """`scaler_says` has the `found_inf` and `grad_scale` of a GradScaler that is calling."""
+        """`scaler_says` has the `found_inf` and `grad_scale` of a GradScaler that is calling.
+
+        Under `guarded run` it also has `clipped_by`, what the script's own clipping divided by.
+        """
         if self._steps < _FIRST_STEPS:
             self._look_at_the_set_up()
         ledger, loss, decision = self.ledger, None, None
+        if ledger.monitor.request is not None:
+            ledger.monitor.before_update()
         if self._needs_closure or (closure is not None and self._takes_closure):
             loss, decision = self._step_with_evaluations(closure, scaler_says)
             if decision is None and self._needs_closure:
@@ -76,23 +87,34 @@ class Stepper:
                 self._update(decision)
             ledger.add(decision)
         if any(map(_BACKWARD, decision.taken.entries)):
-            self._had_graphs = True
-        elif self._had_graphs and decision.parameters:
+            self._had_graphs, self._forward = True, steps.latest.number
+        elif self._had_graphs and decision.parameters and not self._had_a_forward():
             self._warn_once(
                 "no guarded graph ran in this step, but one did before. Past its recompile limit "
                 "torch.compile runs eagerly, and a CUDA graph must hold the optimizer's step too. "
                 "Bad gradients are still skipped, but not blamed"
+            )
+        if decision.joins and self.settings.spikes is not None:
+            self._warn_once(
+                "under Join the ranks see different steps and could not agree on a spike, so none "
+                "is skipped; give all ranks equally many steps"
             )
         if not decision.captured:
             ledger.settle(wait=False)
             pending.safe_point(threading.get_ident())
         return loss
 
+    def _had_a_forward(self) -> bool:
+        """With no backward, as in an epoch that only renews the statistics of BatchNorm."""
+        latest, before = steps.latest, self._forward
+        self._forward = latest.number
+        return latest.first_node is not None and latest.number != before
+
     def _look_at_the_set_up(self) -> None:
         if not self._steps:
             self.ledger.search.note_start(self.ledger.holdings.refresh())
             self.ledger.open_log()
-        self._steps += 1
+        self._steps, self.is_new = self._steps + 1, False
         for updater in self.updaters:
             private.mark_stepped(updater.optimizer)
         if frames.outermost_compiled_call() is not None:
@@ -101,9 +123,11 @@ class Stepper:
                 "runs eagerly, with a fused kernel where the optimizer has one"
             )
 
-    def _decide(self, scaler_says: dict[str, Any]) -> Decision:
+    def _decide(self, scaler_says: dict[str, Any], may_be_a_spike: bool = True) -> Decision:
         if backward.unfinished:
             backward.close_abandoned()
+        if calls.thread.call is not None:
+            calls.before_step(self.ledger)
         captured, scaler = verdict.is_capturing(), self.settings.scaler
         taken = self.ledger.open_step.take(captured)
         if (found := scaler_says.get("found_inf")) is not None:
@@ -116,7 +140,9 @@ class Stepper:
             scaling = Scaling(
                 any(map(_SCALED, taken.entries)) if scaler is None else scaler.is_enabled()
             )
-        return self.ledger.decider.decide(self.settings, taken, scaling, captured)
+        return self.ledger.decider.decide(
+            self.settings, taken, scaling, captured, scaler_says.get("clipped_by"), may_be_a_spike
+        )
 
     def _update(self, decision: Decision) -> None:
         skip: Any = decision.ruling.skip
@@ -129,6 +155,8 @@ class Stepper:
                 self._own_up_to_waiting(decision, routes)
             outcome, skip = decision.outcome(), None
             if outcome.skip:
+                if self._clears_gradients:
+                    self.optimizer.zero_grad()
                 return
             if outcome.over == 1 and decision.scaling.in_gradients is None:
                 divisor = None
@@ -142,6 +170,8 @@ class Stepper:
             hooked(self.optimizer)
         else:
             self._take(decision, routes, divisor, skip)
+        if skip is None and decision.parameters and self.ledger.holdings.partitions is None:
+            self._clears_gradients = decision.parameters[0].grad is None
 
     def _take(self, decision: Decision, routes: list[Route], divisor: Any, skip: Any) -> None:
         """`skip` is None if the step is known to be good."""
@@ -195,8 +225,12 @@ class Stepper:
             firsts.append(is_first)
             losses.append(closure())
             with torch.no_grad():
-                decision = self._decide(scaler_says)
-                decision.taken.entries[:0] = decisions.pop().taken.entries if decisions else []
+                # A line search tries far-off points on purpose, so only the first can be a spike.
+                decision = self._decide(scaler_says, may_be_a_spike=not decisions)
+                if decisions:
+                    earlier = decisions.pop()
+                    decision.taken.entries[:0] = earlier.taken.entries
+                    decision.ruling = decision.ruling._replace(history=earlier.ruling.history)
                 decisions.append(decision)
                 if not verdict.reads_at_once(decision.ruling.skip.device):
                     self._own_up_to_waiting(decision, [Route.WAIT])

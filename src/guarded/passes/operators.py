@@ -68,9 +68,9 @@ _ROWS: list[tuple[Form, Risk, tuple[Passes, ...], str]] = [
     (Form.MOVE, Risk.NONE, (BOTH, NO), "cat expand flip repeat rev roll stack"),
     (Form.MOVE, Risk.NONE, (NO, BOTH, NO), "copy"),
     (Form.MOVE, Risk.NONE, (NO,), """as_strided as_strided_scatter chunk constant_pad_nd diagonal
-        diagonal_scatter embedding gather getitem index index_copy index_select masked_fill
-        narrow select select_backward select_scatter slice slice_backward slice_scatter split
-        split_with_sizes tril triu unbind unfold unsafe_index unsafe_masked_index where"""),
+        diagonal_copy diagonal_scatter embedding gather getitem index index_copy index_select
+        masked_fill narrow select select_backward select_scatter slice slice_backward slice_scatter
+        split split_with_sizes tril triu unbind unfold unsafe_index unsafe_masked_index where"""),
     (Form.MOVE, Risk.OVERFLOW, (NO,), "index_put scatter unsafe_index_put"),
     (Form.ELEMENTWISE, Risk.NONE, (BOTH, NO), "abs ceil floor neg trunc"),
     (Form.ELEMENTWISE, Risk.NONE, (NAN, NO), """atan clamp clamp_max clamp_min erf erfc hardtanh
@@ -127,6 +127,12 @@ _ROWS: list[tuple[Form, Risk, tuple[Passes, ...], str]] = [
 
 RULES = {name: Rule(*row[:3]) for row in _ROWS for name in row[3].split()}
 
+# They make integers of their first operand, in which its NaN no longer shows.
+HIDE_A_NAN = frozenset({
+    "to", "to_copy", "argmax", "argmin", "max", "min", "topk", "sort", "argsort", "multinomial",
+    "searchsorted", "bucketize",
+})  # fmt: skip
+
 _COLLECTIVE = Rule(Form.COLLECTIVE, Risk.NONE, (NO,))
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul"}
 _PUBLIC_NAMES = {
@@ -135,6 +141,7 @@ _PUBLIC_NAMES = {
     r"(?:native_|cudnn_|fused_)(batch_norm|\w+_norm|dropout)\w*": r"\1",
     r"(nll_loss|log_sigmoid|cdist)(?:2d)?_forward": r"\1",
     r"safe_(softmax)": r"\1",
+    r"(weight_norm)_interface": r"\1",
 }
 
 
@@ -228,6 +235,12 @@ def risk_of(node: Node) -> Risk:
         return own
     whole = rule_for(original)
     return own if whole is UNKNOWN or whole.risk is Risk.DOMAIN else whole.risk
+
+
+def counts_its_ties(target: Any) -> bool:
+    """The derivative of a maximum divides by how many elements equal it, and none equals a NaN."""
+    rule = rule_for(target)
+    return rule.form is Form.REDUCTION and rule.risk is Risk.NONE
 
 
 def draws(node: Node) -> bool:

@@ -56,6 +56,7 @@ class Ends:
     updates: Sequence[tuple[int, Node]] = ()
     gradients: Sequence[tuple[int, Node]] = ()
     data: Sequence[Node] = ()  # inputs worth a probe of their own
+    gauged: Sequence[Node] = ()  # values near a limit, whose whole peak the health figures need
 
 
 def plan_probes(graph: Graph, ends: Ends, level: Level) -> list[Probe]:
@@ -72,7 +73,8 @@ def plan_probes(graph: Graph, ends: Ends, level: Level) -> list[Probe]:
         return probes
     inside = _every_result(graph, ends) if level == "ops" else _likely_births(graph, ends)
     at_borders = [(node, Role.EVIDENCE) for node in (*ends.data, *_around_collectives(graph))]
-    for node, role in (*at_borders, *inside):
+    gauged = [(node, Role.EVIDENCE) for node in ends.gauged]
+    for node, role in (*at_borders, *gauged, *inside):
         if is_probeable(node) and node not in covered:
             covered.add(node)
             probes.append(Probe(node.name, role))

@@ -42,7 +42,9 @@ def add_probes(gm: GraphModule, level: Level = "standard") -> PassResult:
     return PassResult(gm, True)
 
 
-def insert_fused(graph: Graph, probes: Sequence[Probe]) -> tuple[Node, list[Probe]]:
+def insert_fused(
+    graph: Graph, probes: Sequence[Probe], narrow: bool = False
+) -> tuple[Node, list[Probe]]:
     """Add probes to a functional ATen graph with fake values.
 
     Returns the verdict and the probes in the order of its readings.
@@ -52,7 +54,7 @@ def insert_fused(graph: Graph, probes: Sequence[Probe]) -> tuple[Node, list[Prob
         Request(nodes[p.node], norm=p.role is Role.GRADIENT, column=p.role is Role.COLUMN)
         for p in probes
     ]
-    verdict, order = build_readings(graph, requests)
+    verdict, order = build_readings(graph, requests, narrow)
     return verdict, [probes[index] for index in order]
 
 

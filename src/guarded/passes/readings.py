@@ -53,7 +53,7 @@ def peak(value: Any) -> Tensor | None:
     """
     if isinstance(value, list | tuple):
         peaks = [found for found in map(peak, value) if found is not None]
-        return pack(peaks).abs().amax() if peaks else None
+        return pack(peaks).abs().max() if peaks else None
     if not can_be_non_finite(value):
         return None
     value = real_elements(value)
@@ -61,6 +61,8 @@ def peak(value: Any) -> Tensor | None:
         return None
     if value.numel() == 1:
         return torch.sum(value)
+    if value.device.type == "lazy":  # where amin and amax force an evaluation
+        return torch.max(value.abs())
     lowest, highest = value.amin(), value.amax()  # two reads, but no temporary of the same size
     return torch.maximum(highest, -lowest)
 

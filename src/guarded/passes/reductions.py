@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from guarded.passes.building import Builder, aten, prims
 from guarded.passes.operators import Form, Risk, rule_of
 from guarded.passes.readings import norm, pack, shrink_factor, widest_dtype
-from guarded.passes.values import behind_views, static_numel
+from guarded.passes.values import behind_views, dtype_of, static_numel
 
 _SHORTEST_ROW = 128
 _LONGEST_ROW = 4096  # of those that we cut ourselves; Inductor splits a much longer one in two
@@ -52,9 +52,15 @@ class Request:
     column: bool = False  # of one column or channel only
 
 
-def build_readings(graph: Graph, requests: Sequence[Request]) -> tuple[Node, list[int]]:
-    """Add a vector of readings before the output. Also returns the request behind each entry."""
+def build_readings(
+    graph: Graph, requests: Sequence[Request], narrow: bool = False
+) -> tuple[Node, list[int]]:
+    """Add a vector of readings before the output. Also returns the request behind each entry.
+
+    `narrow` brings no float64 into a graph that probes none, for compilers that lack it.
+    """
     builder = _Readings(graph, requests[0].node.meta["val"].fake_mode)
+    builder.narrow = narrow and all(dtype_of(r.node) is not torch.float64 for r in requests)
     devices = [request.node.meta["val"].device for request in requests]
     device = next((d for d in devices if d.type != "cpu"), devices[0])
     groups: dict[tuple[Any, ...], dict[int, Node]] = defaultdict(dict)
@@ -85,13 +91,18 @@ def _padded_length(node: Node) -> int | None:
 
 
 class _Readings(Builder):
+    narrow = False
+
+    def widest(self, device: torch.device) -> torch.dtype:
+        return torch.float32 if self.narrow else widest_dtype(device)
+
     def partial(self, node: Node, request: Request) -> tuple[Node, bool]:
         """Partial sums of squares or partial peaks, and which of the two they are."""
         node = self._column(node) if request.column else node
         value = node.meta["val"]
         if value.is_sparse or value.is_complex():
             return self.call(torch.ops.guarded.unfused_norm.default, node), False
-        wide = widest_dtype(value.device)
+        wide = self.widest(value.device)
         if not value.dim():
             node = self.call(aten.unsqueeze.default, node, 0)
         whole = _is_read_whole(node, request)
@@ -126,7 +137,7 @@ class _Readings(Builder):
             found = self.call(aten.sqrt.default, self.call(aten.sum.dim_IntList, rows, [1]))
         else:
             found = self.call(aten.amax.default, rows, [1])
-        found = self.cast(found, widest_dtype(device))
+        found = self.cast(found, self.widest(device))
         if found.meta["val"].device != device:
             found = self.call(prims.device_put.default, found, device, True)
         return found
@@ -157,7 +168,7 @@ class _Readings(Builder):
     def _widened(self, node: Node) -> Node:
         value = node.meta["val"]
         node = self._magnitude(node) if value.dtype is torch.float16 else node
-        return self.cast(node, widest_dtype(value.device))
+        return self.cast(node, self.widest(value.device))
 
     def _streams(self, node: Node) -> list[Node]:
         value = node.meta["val"]

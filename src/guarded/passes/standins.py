@@ -18,13 +18,12 @@ from guarded.passes.operators import (
     risk_of,
     rule_of,
 )
-from guarded.passes.values import behind_views, dtype_of, is_floating, is_probeable, static_numel
+from guarded.passes.values import behind_views, dtype_of, is_probeable, static_numel
 
 _LONGEST_WAY_TO_A_WITNESS = 8
 _CHEAP = 16384  # a probe of up to this many elements costs nothing worth saving
 _FRAME = re.compile(r'File ".*", line \d+')
 _GATHERING = "Gradient addition node"  # how AOTAutograd marks the trace of such a sum
-_PICKS = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort")
 _NEVER_MAKE_INF = ("acos", "acosh", "asin", "sqrt")  # from finite values
 
 
@@ -140,32 +139,3 @@ def _is_sound_witness(reduction: Node) -> bool:
     source = reduction.all_input_nodes[0]
     size, smaller = static_numel(source), static_numel(parts[0])
     return size is None or smaller is None or smaller < size
-
-
-def hidden_by(result: Node) -> list[Node]:
-    """The values whose NaN a result of integers would hide, as a cast or an argmax does."""
-    dtype = dtype_of(result)
-    if dtype is None or dtype is torch.bool or is_floating(result):
-        return []
-    source = result.all_input_nodes[0] if result.target is operator.getitem else result
-    name = public_name(name_of(source.target))
-    if name in ("to", *_PICKS) and is_floating(source.all_input_nodes[0]):
-        return [source.all_input_nodes[0]]
-    carries = name in ("to", "cat", "clone") or rule_of(source).form is Form.VIEW
-    return [node for operand in source.all_input_nodes if carries for node in hidden_by(operand)]
-
-
-def is_ratio_of_counts(node: Node) -> bool:
-    """Such a figure is 0 / 0 by convention where there is nothing to count."""
-    node = behind_views(node)
-    divides = name_of(node.target) == "div" and len(node.all_input_nodes) == 2
-    return divides and all(map(_is_count, node.all_input_nodes))
-
-
-def _is_count(node: Node, depth: int = _LONGEST_WAY_TO_A_WITNESS) -> bool:
-    if dtype_of(node) is None or not is_floating(node):
-        return dtype_of(node) is not None
-    adds = _is_cast(node) or name_of(node.target) in ("sum", "add", "sub")
-    if not depth or not (adds or rule_of(node).form is Form.VIEW):
-        return False
-    return all(_is_count(operand, depth - 1) for operand in node.all_input_nodes)

@@ -13,7 +13,7 @@ from guarded.passes.plan import Probe, Role
 from guarded.records.record import Record, Sink, Step, record_of
 from guarded.records.verdict import Readings, Verdict
 
-READINGS = operator.attrgetter("readings")
+READINGS, STATE = operator.attrgetter("readings"), operator.attrgetter("state")
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,8 +34,14 @@ class Entry:
     upstream_norms = cast(Record | None, None)
     opaque = False  # a reentrant checkpoint may hide more leaves
 
+    stretch = cast(Any, None)  # the eager code between its graphs and the loss, if it was seen
+    has_lost_eager_code = False  # its fault was born in some, which could not be run again
+    feeds_back = False  # that code makes the model's next argument from its result
+    culprit = cast(Any, None)  # left by blame for a fault file, if no graph holds the fault
+
     in_gradients = False  # it has had its say in them, so it is no evaluation
     stepped_on = False  # by one of its owners
+    abandoned = False  # which was then dropped, before it could say that it had skipped the step
     late = False  # an optimizer may have stepped between its end and its verdict
     spoilt = frozenset[int]()  # ids of leaves whose gradients an optimizer found bad
     judged = frozenset[int]()  # ids of leaves whose gradients it found good
@@ -71,6 +77,9 @@ class Entry:
         if (self.backward and not self.retained) or self.records[0].call.step.reported:
             for record in self.around:
                 record.memory.clear()
+                record.call.invocation.clear()
+                record.call.step.loss_call.clear()
+                record.call.step.stretch = None
                 if record.companions:
                     record.companions.clear()  # type: ignore[attr-defined]
 

@@ -18,6 +18,10 @@ from guarded.records.program import Program
 
 _SHARE_OF_A_STEP = 0.012
 _LEAST_ALLOWANCE = 256 * 1024
+_SHARE_FOR_SPIKES, _LEAST_FOR_SPIKES = 0.05, 64 * 2**20
+
+# Those who may want to replay a finite step, to find the samples behind a spike.
+finite_steps_wanted: set["weakref.ref[Any]"] = set()
 
 # By `replay_bytes`: the size of each `Kept` that counts. It leaves when that is freed.
 accounts: dict[int | None, dict["weakref.ref[Kept]", int]] = collections.defaultdict(dict)
@@ -51,6 +55,7 @@ class Kept:
     size: int = 0  # bytes that only a replay would keep alive
     random_states: Mapping[torch.device, Tensor] | None = None
     is_weak: bool = False
+    went_back = False  # its backward has run
 
     @property
     def inputs(self) -> list[Any]:
@@ -91,6 +96,18 @@ class Kept:
         return True
 
 
+class Invocation(Kept):
+    """An outermost call with eager code in it. `held` has the tensors among its arguments."""
+
+    target: Any  # the module or function; None once the arguments have been let go
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    versions: list[int]  # of those tensors
+    inference: bool  # it ran under `inference_mode`
+    autocast: tuple[str, torch.dtype] | None
+    owner: Any = None  # an object that is no module, and in whose attributes the call keeps notes
+
+
 Memory = list[Kept]  # holds one, until that is let go
 
 
@@ -101,6 +118,11 @@ def _restored(value: Any) -> Any:
     if type(value) is _Relaid:
         return value.copy.new_empty_strided(value.copy.shape, value.strides).copy_(value.copy)
     return value.clone_state() if isinstance(value, torch.Generator) else value
+
+
+def keep_finite_steps(owner: object) -> None:
+    """For as long as `owner` lives. The default allowance is then larger too."""
+    finite_steps_wanted.add(weakref.ref(owner, finite_steps_wanted.discard))
 
 
 def generator_of(device: torch.device) -> torch.Generator:
@@ -144,6 +166,8 @@ def charge(limit: int | None, step_bytes: int, *cells: Memory) -> None:
     """From now on these inputs live for replay alone. Let go of those that there is no room for."""
     account = accounts[limit]
     room = max(_LEAST_ALLOWANCE, _SHARE_OF_A_STEP * step_bytes) if limit is None else limit
+    if limit is None and finite_steps_wanted:
+        room = max(_LEAST_FOR_SPIKES, _SHARE_FOR_SPIKES * step_bytes)
     room -= sum(account.values())
     for memory in cells:
         if memory and weakref.ref(memory[0]) not in account:

@@ -14,10 +14,10 @@ from guarded.compiler.private import pytree
 from guarded.compiler.signature import Argument, Signature, is_from_aot_autograd, is_generator
 from guarded.options import Options
 from guarded.passes import graphs
+from guarded.passes.counts import is_a_loss, is_figure_of_counts
 from guarded.passes.operators import draws
 from guarded.passes.plan import Probe, Role
-from guarded.passes.standins import is_ratio_of_counts
-from guarded.passes.values import dtype_of
+from guarded.passes.values import dtype_of, is_floating
 
 Place = tuple[str, int]
 
@@ -51,7 +51,17 @@ class Program:
         }
         self.updated_buffers = [i for i, a in updated.items() if a.is_state and not a.has_grad]
         self.probed_results = {p.subject for p in self.probes if p.role is Role.RESULT}
-        self.ratios = {i for i, node in self.signature.results if is_ratio_of_counts(node)}
+        # The results of integers that are probed for the NaN that they would hide.
+        self.hiding = [
+            i
+            for i, node in self.signature.results
+            if i in self.probed_results and not is_floating(node)
+        ]
+        names = {probe.node for probe in self.probes if probe.role is Role.RESULT}
+        self.ratios = {
+            i for i, n in self.signature.results if n.name in names and is_figure_of_counts(n)
+        }
+        self.loss_results = [i for i, node in self.signature.results if is_a_loss(node)]
         outputs = pytree.tree_leaves(self.gm.graph.output_node().args)
         position = {node: index for index, node in reversed(list(enumerate(outputs)))}
         self.result_positions = {i: position[node] for i, node in self.signature.results}
@@ -61,9 +71,14 @@ class Program:
         leaves = [i for i, _ in self.gradient_positions if i < len(self.arguments)]
         self.sample_leaf = max(leaves, key=lambda i: self.arguments[i].is_state, default=None)
         self.has_weights = any(self.arguments[i].is_state for i in leaves)
+        self.first_state = next((i for i, a in enumerate(self.arguments) if a.is_state), None)
+        self.is_part = bool(self.graph_break or self.resumed_at)  # of a function
         self.key = next(_keys)
         self.uses_float16 |= any(dtype_of(node) is torch.float16 for node in nodes)
         self.random_devices = _random_devices(self.gm)
+        devices = dict.fromkeys([torch.device("cpu"), *(v.device for v in _tensors(self.inputs))])
+        self.devices = [device for device in devices if device.type in ("cpu", "cuda", "xpu")]
+        self.generators: dict[torch.device, torch.Generator] = {}  # theirs, once asked for
         self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])
         self.activations = [
             i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state

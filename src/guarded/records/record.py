@@ -20,6 +20,7 @@ RECORD = "guarded_record"  # the attribute of an autograd node that holds its fo
 Sink = tuple["Record", Probe, float]  # a fired probe that makes a fault, and its reading
 
 MOST_LINKED = 4096
+NOTHING_KEPT: Memory = []  # stays empty
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,6 +38,11 @@ class Step:
     reported = False
     first_node = cast("weakref.ref[Any] | None", None)  # of autograd
     held_weakly = cast(Sequence[Memory], ())
+    # Of its latest outermost call, for the graphs that a checkpoint runs again in the backward.
+    root = cast("weakref.ref[nn.Module] | None", None)
+    invocation = NOTHING_KEPT
+    loss_call = NOTHING_KEPT  # of a trainer's function that calls the model and computes the loss
+    stretch = cast(Any, None)  # the eager code before the loss that was probed last
     witnesses = cast(Sequence[Callable[[Any], Any]], ())  # each adds what a watched module saw
 
     def add(self, record: "Record") -> None:
@@ -65,9 +71,13 @@ class Call:
 
     frame = cast(FrameType | None, None)  # while it runs; None if it ends with its graph
     handling = cast(BaseException | None, None)  # the error being handled when it began
-    given = cast(set[int] | None, None)  # ids of the tensors that the outermost forward was given
+    # The shapes of the tensors that the outermost forward was given, by their ids.
+    given = cast(dict[int, Sequence[int]] | None, None)
+    invocation = NOTHING_KEPT  # the outermost call, if it has eager code
     recomputes = False  # a checkpoint runs it inside a backward
     went_back = cast(tuple[int, ...], ())  # those whose backward has run
+    stepped = 0  # so many of its graphs had run when a protected optimizer last stepped in it
+    stepper = cast("weakref.ref[Any] | None", None)  # and that one
     losses = cast(Mapping[int, Sequence[int]], {})
     finals = cast(Mapping[int, Sequence[int]], {})
 
@@ -95,6 +105,7 @@ class Record:
     module: "weakref.ref[nn.Module] | None" = None  # whose forward it ran in
     context: "weakref.ref[Any] | None" = None  # alive for as long as its backward can run
     companions: Sequence["Record"] = ()  # of its call, which nothing else keeps alive
+    compiled: Callable[[list[Any]], Any] | None = None  # of a forward graph
     # For probes with no graph to search. Both take the entry and a sink. `cause` may hand the
     # blame to a graph's sink; `explain` returns a `Finding`.
     cause: Callable[[Any, Sink], Sink] | None = None

@@ -5,13 +5,13 @@ import linecache
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from guarded.fault import Fault, places_of, short_path
 
 FORMAT = "guarded.runlog"
-VERSION = 1
+VERSION = 2
 
 _LINES_AROUND = 3
 _MOST_SOURCES = 5
@@ -20,6 +20,11 @@ _MOST_SOURCES = 5
 def path_of_rank(path: str, rank: int) -> str:
     stem, extension = os.path.splitext(path)
     return f"{stem}.rank{rank}{extension}" if rank else path
+
+
+def metric_name(measure: str, module: str) -> str:
+    """The outermost module's own name is empty."""
+    return f"{measure}/{module or 'root'}"
 
 
 def start(rank: int) -> str:
@@ -50,6 +55,19 @@ def fault(fault: Fault) -> str:
         text = [row.rstrip() for row in linecache.getlines(file)[first - 1 : line + _LINES_AROUND]]
         sources.append({"file": short_path(file), "line": line, "first": first, "text": text})
     return _line(type="fault", fault=fault.to_dict(), report=str(fault), sources=sources)
+
+
+def health(number: int, figures: Mapping[tuple[str, str], float]) -> str:
+    """`figures` are finite, and stand under their measure and module."""
+    by_measure: dict[str, dict[str, float]] = {}
+    for (measure, module), value in figures.items():
+        by_measure.setdefault(measure, {})[module] = float(f"{value:.4g}")
+    return _line(type="health", step=number, figures=by_measure)
+
+
+def alert(fields: Mapping[str, Any], report: str, rank: int) -> str:
+    value = fields["value"] if math.isfinite(fields["value"]) else "Infinity"
+    return _line(type="alert", alert={**fields, "value": value}, report=report, rank=rank)
 
 
 def lost(count: int) -> str:

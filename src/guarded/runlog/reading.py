@@ -28,12 +28,18 @@ _decode = json.JSONDecoder().raw_decode
 _ROWS_PER_BLOCK = 4096
 _LONGEST_LINE = 2**26
 _MOST_LINES_PER_RECORD = 100_000
+_MOST_FAILURES_PER_LINE = 100
+_MOST_FOREIGN = 100_000  # values before the first record
+_MOST_FIGURES = 100_000
 _PADDING = " \t\r\n\0\x1a\ufeff\u00a0,"  # a crash leaves zeros; a joined file, byte order marks
+_NO_PADDING = re.compile(f"[^{_PADDING}]")
 # A step exactly as guarded writes it. A stretch of these is parsed at once, which is much faster.
 _STEP = re.compile(
     r'\{"type":"step","step":(\d{1,15}),"loss":"?([^,"]+)"?,"norm":"?([^,"]+)"?,'
     r'"clip":"?([^,"]+)"?,"skipped":(true|false),"norms":\[(.*)\]\}$'
 )
+# Health comes every few steps, and must not cut those stretches short.
+_HEALTH = re.compile(r'\{"type":"health","step":\d+,"figures":\{.*\}\}$')
 
 
 class RunLogError(ValueError):
@@ -50,6 +56,8 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class LoggedFault:
+    """Or an alert, which is shown in the same way."""
+
     step: int
     rank: int
     headline: str
@@ -59,6 +67,20 @@ class LoggedFault:
     details: tuple[tuple[str, str], ...]
     sources: tuple[Source, ...]
     near: int | None  # the index of a step of the same attempt; None for another rank's log
+    kind: str  # "nan", "inf", "spike" or "alert"
+    report: str
+    samples: tuple[int, ...] = ()
+    measure: str = "grad_norm"  # the figure that shows it
+
+
+@dataclasses.dataclass
+class Health:
+    """The figures of one `health` record."""
+
+    step: int
+    near: int  # as in a fault
+    columns: list[int]  # into History.figures
+    values: "array.array[float]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +105,9 @@ class History:
     modules: dict[str, int] = dataclasses.field(default_factory=dict)
     blocks: list[Block] = dataclasses.field(default_factory=list)
     faults: list[LoggedFault] = dataclasses.field(default_factory=list)
+    alerts: list[LoggedFault] = dataclasses.field(default_factory=list)
+    figures: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)  # measure, module
+    health: list[Health] = dataclasses.field(default_factory=list)
     starts: list[int] = dataclasses.field(default_factory=list)  # the index of each first step
     time: str | None = None
     lost: int = 0
@@ -103,7 +128,7 @@ def read_log(path: str, progress: Progress, faults_only: bool = False) -> Histor
         try:
             for number, record in _records(_lines(text, path), faults_only):
                 if isinstance(record, tuple):
-                    reader.take_steps(number, record)
+                    reader.take_stretch(number, record)
                 else:
                     reader.take(number, record)
                 if size and file.seekable():
@@ -132,9 +157,10 @@ def _lines(text: io.TextIOWrapper, path: str) -> Iterator[str]:
 
 
 def _records(text: Iterable[str], faults_only: bool) -> Iterator[tuple[int, Any]]:
-    """After its line number, each record (None if it is not JSON) or tuple of `_STEP` matches."""
+    """After its line number, each record (None if it is not JSON) or tuple of matches."""
     number = 1
-    for kind, stretch in itertools.groupby((_STEP.match(line) or line for line in text), type):
+    matched = (_STEP.match(line) or _HEALTH.match(line) or line for line in text)
+    for kind, stretch in itertools.groupby(matched, type):
         if kind is str:
             number = yield from _parsed(stretch, number)
             continue
@@ -169,15 +195,16 @@ def _parsed(text: Iterable[Any], first: int) -> Generator[tuple[int, Any], None,
 
 
 def _values(text: str) -> Iterator[Any]:
-    while text := text.strip(_PADDING):
+    at = failures = 0
+    while failures < _MOST_FAILURES_PER_LINE and (start := _NO_PADDING.search(text, at)):
         try:
-            value, end = _decode(text)
+            value, at = _decode(text, start.start())
         except (ValueError, RecursionError):
             # Another record may follow a cut one on its line.
-            end = max(0, text.find('{"type"', 1)) or len(text)
-            value = _UNFINISHED if text.count("{") > text.count("}") else None
+            at, failures = max(0, text.find('{"type"', start.end())) or len(text), failures + 1
+            cut = text[start.start() : at]
+            value = _UNFINISHED if cut.count("{") > cut.count("}") else None
         yield from value if isinstance(value, list) else (value,)
-        text = text[end:]
 
 
 class _Reader:
@@ -188,6 +215,7 @@ class _Reader:
         self.rows = 0
         self.understood = 0
         self.ends_badly = False
+        self.steps_before: int | None = None  # the record in hand, if later ones are in already
 
     def take(self, number: int, record: Any) -> None:
         try:
@@ -198,6 +226,10 @@ class _Reader:
                 self._modules([str(name) for name in record["names"]])
             elif kind == "fault":
                 self._fault(record)
+            elif kind == "health":
+                self._health(record)
+            elif kind == "alert":
+                self._alert(record)
             elif kind == "start":
                 self._start(record)
             elif kind == "lost":
@@ -209,11 +241,25 @@ class _Reader:
         except (LookupError, TypeError, ValueError, OverflowError, AttributeError):
             self.history.unreadable.append(number)
             self.ends_badly = record is _UNFINISHED
+            if not self.understood and len(self.history.unreadable) >= _MOST_FOREIGN:
+                self.finish()  # which refuses it
         else:
             self.understood += 1
             self.ends_badly = False
 
-    def take_steps(self, first: int, matches: Sequence[re.Match[str]]) -> None:
+    def take_stretch(self, first: int, matches: Sequence[re.Match[str]]) -> None:
+        steps, before = [match for match in matches if match.re is _STEP], len(self.history.steps)
+        at_once = bool(steps) and self._take_steps(steps)
+        for number, match in enumerate(matches, start=first):
+            if at_once and match.re is _STEP:
+                before += 1
+                continue
+            self.steps_before = before if at_once else None
+            for record in _values(match.string):
+                self.take(number, record)
+        self.steps_before = None
+
+    def _take_steps(self, matches: Sequence[re.Match[str]]) -> bool:
         steps, loss, norm, clip, skipped, rows = zip(*(m.groups() for m in matches), strict=True)
         try:
             losses = [math.nan if text == "null" else float(text) for text in loss]
@@ -222,10 +268,7 @@ class _Reader:
                 raise ValueError("no modules")
             norms = np.loadtxt(rows, np.float32, None, ",", quotechar='"', ndmin=2)
         except ValueError:
-            for number, match in enumerate(matches, start=first):
-                for record in _values(match.string):
-                    self.take(number, record)
-            return
+            return False
         self._close_block()
         history = self.history
         history.blocks.append(Block(len(history.steps), self._columns(norms.shape[1]), norms))
@@ -236,6 +279,7 @@ class _Reader:
         history.clip.extend(clips)
         history.skipped.extend(text == "true" for text in skipped)
         self.understood, self.ends_badly = self.understood + len(matches), False
+        return True
 
     def finish(self) -> History:
         self._close_block()
@@ -303,7 +347,7 @@ class _Reader:
         self.norms, self.rows = array.array("f"), 0
 
     def _fault(self, record: dict[str, Any]) -> None:
-        fault, count = record["fault"], len(self.history.steps)
+        fault = record["fault"]
         sources = [
             Source(str(s["file"]), int(s["line"]), int(s["first"]), tuple(map(str, s["text"])))
             for s in record["sources"]
@@ -318,6 +362,45 @@ class _Reader:
                 exact=bool(fault["exact"]),
                 details=tuple((str(label), str(text)) for label, text in fault["details"]),
                 sources=tuple(sources),
-                near=count if self.history.starts[-1:] == [count] else count - 1,
+                near=self._near(),
+                kind=str(fault["kind"]),
+                report=str(record["report"]),
+                samples=tuple(map(int, fault.get("samples", ()))),
             )
         )
+
+    def _alert(self, record: dict[str, Any]) -> None:
+        alert = record["alert"]
+        self.history.alerts.append(
+            LoggedFault(
+                step=int(alert["step"]),
+                rank=int(record["rank"]),
+                headline=record["report"].partition("\n  ")[0],
+                module=str(alert["module"]),
+                module_type=None,
+                exact=True,
+                details=tuple((str(label), str(text)) for label, text in alert["details"]),
+                sources=(),
+                near=self._near(),
+                kind="alert",
+                report=str(record["report"]),
+                measure=str(alert["measure"]),
+            )
+        )
+
+    def _health(self, record: dict[str, Any]) -> None:
+        step, known = int(record["step"]), self.history.figures
+        names, values = list[tuple[str, str]](), array.array("d")
+        for measure, by_module in record["figures"].items():
+            values.extend(map(float, by_module.values()))
+            names += zip(itertools.repeat(measure), by_module)
+        if abs(step) > 2**50:
+            raise ValueError(record)
+        columns = [known.setdefault(name, len(known)) for name in names]
+        if len(known) > _MOST_FIGURES:
+            raise RunLogError(f"{self.path} names over {_MOST_FIGURES:,} different health figures")
+        self.history.health.append(Health(step, self._near(), columns, values))
+
+    def _near(self) -> int:
+        count = len(self.history.steps) if self.steps_before is None else self.steps_before
+        return count if self.history.starts[-1:] == [count] else count - 1

@@ -10,17 +10,19 @@ goes back to an earlier step, so that the abandoned attempt stays in view.
 import base64
 import bisect
 import dataclasses
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from guarded.runlog.reading import History, LoggedFault
+from guarded.runlog.reading import Health, History, LoggedFault
 
 _CELLS = 400_000  # of the heat map, outside the detailed stretches
 _FEWEST_COLUMNS, _MOST_COLUMNS = 1200, 8000
 _MOST_DETAILED = 16
+_MOST_MEASURES = 16
 _BEFORE, _AFTER = 96, 32  # the steps around an incident that are shown singly
 _SPIKE = 4.0  # times the values before it
 _LEAST_RISE = 6.0  # doublings, summed over steps; less is noise
@@ -29,32 +31,65 @@ _LEAST_RISE = 6.0  # doublings, summed over steps; less is noise
 _ABSENT, _ZERO, _INF, _NAN = 0, 1, 65534, 65535
 
 
+GROUPS = ("alerts", "spikes", "faults")
+
+
+def group_of(event: LoggedFault) -> str:
+    return {"alert": "alerts", "spike": "spikes"}.get(event.kind, "faults")
+
+
 @dataclasses.dataclass(frozen=True)
 class Placed:
-    """A fault on the horizontal axis."""
+    """A fault or an alert on the horizontal axis."""
 
     fault: LoggedFault
     position: int | None
     rise: tuple[str, int] | None  # the module whose norm rose first before it, and from which step
 
 
+class Timeline:
+    """Finds the entries that records belong to, in a history with at least one step."""
+
+    def __init__(self, history: History) -> None:
+        self.steps, self.skipped = np.asarray(history.steps), np.frombuffer(history.skipped, bool)
+        back = np.concatenate([[0], np.maximum(0, self.steps[:-1] + 1 - self.steps[1:])])
+        self.positions = self.steps + np.cumsum(back)
+        self.attempts = np.concatenate([[0], np.flatnonzero(back)])  # the first entry of each
+        self._bounds = [*self.attempts.tolist(), len(self.steps)]
+
+    def entry_of(self, record: LoggedFault | Health) -> int:
+        """That of the record's step, or the nearest one if that step was never logged."""
+        steps, bounds = self.steps, self._bounds
+
+        def within(attempt: int) -> int:
+            first, end = bounds[attempt], bounds[attempt + 1]
+            return first + min(int(steps[first:end].searchsorted(record.step)), end - first - 1)
+
+        if record.near is not None:
+            near = min(max(record.near, 0), len(steps) - 1)
+            return within(bisect.bisect_right(bounds, near) - 1)
+        found = map(within, range(len(self.attempts)))
+        return max(found, key=lambda i: (steps[i] == record.step, self.skipped[i], i))
+
+
 def summarise(history: History) -> tuple[dict[str, Any], list[Placed]]:
-    """What the page's script draws, and the faults in order."""
+    """What the page's script draws, and the alerts and faults in order."""
+    events = [*history.alerts, *history.faults]
     if not history.steps:
-        return {"start": [], "end": []}, [Placed(fault, None, None) for fault in history.faults]
-    steps = np.asarray(history.steps)
-    back = np.concatenate([[0], np.maximum(0, steps[:-1] + 1 - steps[1:])])
-    positions = steps + np.cumsum(back)
-    attempts = np.concatenate([[0], np.flatnonzero(back)])
-    loss, norm = np.asarray(history.loss), np.asarray(history.norm)
-    skipped = np.frombuffer(history.skipped, bool)
+        return {"start": [], "end": []}, [Placed(event, None, None) for event in events]
+    timeline = Timeline(history)
+    steps, positions, attempts = timeline.steps, timeline.positions, timeline.attempts
+    loss, norm, skipped = np.asarray(history.loss), np.asarray(history.norm), timeline.skipped
 
-    indices = [_index_of(fault, steps, attempts, skipped) for fault in history.faults]
-    faults = sorted(zip(indices, history.faults, strict=True), key=lambda pair: pair[0])
-    rises = {index: _first_to_rise(history, index) for index in sorted(set(indices))[:200]}
-    placed = [Placed(fault, int(positions[i]), rises.get(i)) for i, fault in faults]
+    ordered = sorted(((timeline.entry_of(e), e) for e in events), key=lambda pair: pair[0])
+    of_faults = sorted({index for index, event in ordered if event.kind != "alert"})
+    rises = {index: _first_to_rise(history, index) for index in of_faults[:200]}
+    placed = [Placed(event, int(positions[i]), rises.get(i)) for i, event in ordered]
 
-    incidents = _incidents(sorted(indices), skipped, loss, norm)
+    # The first of each kind, before a crowd of another kind can take all the places.
+    firsts = {event.kind: index for index, event in reversed(ordered)}
+    chosen = [*sorted(firsts.values()), *(index for index, _ in ordered[-1:] + ordered)]
+    incidents = _incidents(chosen[: len(firsts) + 1], chosen, skipped, loss, norm)
     edges = _edges(len(steps), len(history.modules), incidents, attempts)
     last = np.append(edges[1:], len(steps)) - 1
     clipped = (np.asarray(history.clip) < 1) & ~skipped
@@ -70,34 +105,22 @@ def summarise(history: History) -> tuple[dict[str, Any], list[Placed]]:
         "modules": list(history.modules),
         "attempts": [[int(positions[i]), int(positions[i] - steps[i])] for i in attempts],
         "resumes": sorted({int(positions[i]) for i in history.starts if 0 < i < len(steps)}),
-        "faults": sorted({place.position for place in placed if place.position is not None}),
+        **{
+            name: sorted({int(positions[i]) for i, event in ordered if group_of(event) == name})
+            for name in GROUPS
+        },
         "incidents": sorted(int(positions[index]) for index in incidents),
         "totals": {"skips": int(skipped.sum()), "clips": int(clipped.sum())},
         **_heat(history, edges),
+        "health": _health(history, timeline, edges),
     }
     return data, placed
 
 
-def _index_of(
-    fault: LoggedFault, steps: NDArray[Any], attempts: NDArray[Any], skipped: NDArray[Any]
-) -> int:
-    """The entry of a fault's step, or the nearest one if that step was never logged."""
-    bounds = [*attempts.tolist(), len(steps)]
-
-    def within(attempt: int) -> int:
-        first, end = bounds[attempt], bounds[attempt + 1]
-        return first + min(int(np.searchsorted(steps[first:end], fault.step)), end - first - 1)
-
-    if fault.near is not None:
-        return within(bisect.bisect_right(bounds, min(max(fault.near, 0), len(steps) - 1)) - 1)
-    found = map(within, range(len(attempts)))
-    return max(found, key=lambda index: (steps[index] == fault.step, skipped[index], index))
-
-
 def _incidents(
-    faults: list[int], skipped: NDArray[Any], loss: NDArray[Any], norm: NDArray[Any]
+    first: list[int], rest: list[int], skipped: NDArray[Any], loss: NDArray[Any], norm: NDArray[Any]
 ) -> list[int]:
-    """The steps most worth a close look: the first and last faults, then skips, then spikes."""
+    """The steps most worth a close look: some events, the largest peaks, the rest, then skips."""
     skips = np.flatnonzero(skipped & ~np.concatenate([[False], skipped[:-1]])).tolist()
     spikes = []
     for values in (norm, loss):
@@ -108,7 +131,7 @@ def _incidents(
             if len(before) and values[peak] > _SPIKE * abs(np.median(before)):
                 spikes.append(peak)
     chosen: list[int] = []
-    for index in (*faults[:1], *faults[-1:], *skips[-1:], *spikes, *faults, *skips):
+    for index in (*first, *skips[-1:], *spikes, *rest, *skips):
         if len(chosen) == _MOST_DETAILED:
             break
         if not any(other - _BEFORE // 2 <= index < other + _AFTER for other in chosen):
@@ -161,6 +184,37 @@ def _heat(history: History, edges: NDArray[Any]) -> dict[str, Any]:
         largest[cells] = np.maximum(largest[cells], np.maximum.reduceat(codes, firsts))
         sampled = entries % stride == 0
         sample[np.ix_(entries[sampled] // stride, modules)] = codes[sampled]
+    return _map(largest, sample)
+
+
+def _health(history: History, timeline: Timeline, edges: NDArray[Any]) -> list[dict[str, Any]]:
+    """A heat map for each measure, of only those columns in which it was logged."""
+    if not history.figures:
+        return []
+    records = history.health
+    entries = np.repeat(list(map(timeline.entry_of, records)), [len(r.columns) for r in records])
+    columns = np.searchsorted(edges, entries, "right") - 1
+    figures = np.fromiter(itertools.chain.from_iterable(r.columns for r in records), np.int64)
+    values = np.concatenate([record.values for record in records])
+    by_measure: dict[str, dict[str, int]] = {}
+    for (measure, module), figure in history.figures.items():
+        by_measure.setdefault(measure, {})[module] = figure
+    maps = []
+    for measure, modules in list(by_measure.items())[:_MOST_MEASURES]:
+        rows = np.full(len(history.figures), -1)
+        rows[list(modules.values())] = np.arange(len(modules))
+        mine = rows[figures] >= 0
+        logged, places = np.unique(columns[mine], return_inverse=True)
+        with np.errstate(all="ignore"):  # a map shows the largest, and of headroom the least is bad
+            shown = 1 / values[mine] if measure == "headroom" else np.maximum(values[mine], 0)
+        largest = np.zeros((len(logged), len(modules)), np.uint16)
+        np.maximum.at(largest, (places, rows[figures[mine]]), _codes(shown))
+        described = {"measure": measure, "modules": list(modules), "logged": logged.tolist()}
+        maps.append(described | _map(largest, largest))
+    return maps
+
+
+def _map(largest: NDArray[np.uint16], sample: NDArray[np.uint16]) -> dict[str, Any]:
     ordinary = [codes[(codes > _ZERO) & (codes < _INF)] for codes in sample.T]
     return {
         "heat": base64.b64encode(largest.astype("<u2").tobytes()).decode(),
@@ -168,7 +222,7 @@ def _heat(history: History, edges: NDArray[Any]) -> dict[str, Any]:
     }
 
 
-def _codes(norms: NDArray[np.float32]) -> NDArray[np.uint16]:
+def _codes(norms: NDArray[Any]) -> NDArray[np.uint16]:
     with np.errstate(all="ignore"):
         codes = np.rint(np.clip((np.log2(np.abs(norms)) + 100) * 256, _ZERO + 1, _INF - 1))
     special = [np.isnan(norms), np.isinf(norms), norms == 0]

@@ -8,8 +8,8 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from guarded.fault import Fault
 from guarded.ranks import current_rank
@@ -34,6 +34,14 @@ class _Step(NamedTuple):
     norms: tuple[float, ...]
 
 
+class _Health(NamedTuple):
+    number: int
+    figures: Mapping[tuple[str, str], float]
+
+
+_Entry = _Step | _Health | str
+
+
 class RunLog:
     """Appends to `path`, or on rank N > 0 to the same name with `.rankN` before the extension.
 
@@ -48,7 +56,7 @@ class RunLog:
         if os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(path):
             raise ValueError(f"run_log must be a file, but {os.fspath(path)!r} is a folder")
         self._changed = threading.Condition()
-        self._waiting: list[_Step | str] = []
+        self._waiting: list[_Entry] = []
         self._load = 0
         self._lost = 0
         self._writer: threading.Thread | None = None  # runs only while there is something to write
@@ -81,6 +89,13 @@ class RunLog:
         line = lines.fault(fault)
         self._add(line, len(line) // 32, hurry=True)
 
+    def health(self, step: int, figures: Mapping[tuple[str, str], float]) -> None:
+        self._add(_Health(step, figures), _COST_OF_A_STEP + 4 * len(figures))
+
+    def alert(self, fields: Mapping[str, Any], report: str) -> None:
+        line = lines.alert(fields, report, self._rank)
+        self._add(line, len(line) // 32, hurry=True)
+
     def flush(self) -> None:
         """Wait until everything so far is in the file."""
         with self._changed:
@@ -91,7 +106,7 @@ class RunLog:
         self.flush()
         self._closed = True
 
-    def _add(self, entry: _Step | str, cost: int, hurry: bool = False) -> None:
+    def _add(self, entry: _Entry, cost: int, hurry: bool = False) -> None:
         with self._changed:
             if self._load >= _CAPACITY and not self._hangs:
                 self._wait_for_writer(_PATIENCE)
@@ -137,12 +152,12 @@ class RunLog:
                     self._changed.notify_all()
                     return
 
-    def _take(self) -> list[_Step | str]:
+    def _take(self) -> list[_Entry]:
         with self._changed:
             entries, self._waiting, self._load = self._waiting, [], 0
         return entries
 
-    def _write(self, entries: list[_Step | str]) -> None:
+    def _write(self, entries: list[_Entry]) -> None:
         if self._displaced:
             self._move_aside()
         with self._changed:
@@ -159,7 +174,7 @@ class RunLog:
         else:
             self._started, self._failing = True, False
 
-    def _append(self, entries: list[_Step | str], lost: int) -> None:
+    def _append(self, entries: list[_Entry], lost: int) -> None:
         # Opened for each write, so that a log that was moved or deleted starts again.
         with open(self.path, "a+b", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
@@ -181,9 +196,11 @@ class RunLog:
                     file.truncate(size)  # leave no half line
                 raise
 
-    def _lines_of(self, entry: _Step | str) -> str:
+    def _lines_of(self, entry: _Entry) -> str:
         if isinstance(entry, str):
             return entry
+        if isinstance(entry, _Health):
+            return lines.health(*entry)
         number, loss, norm, clip, skipped, modules, norms = entry
         known, self._modules = modules is self._modules or modules == self._modules, modules
         line = lines.step(number, loss, norm, clip, skipped, norms)

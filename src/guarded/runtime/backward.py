@@ -1,16 +1,23 @@
 """Gather the records of one whole backward into an entry."""
 
 import dataclasses
+import itertools
+import sys
 import threading
 from functools import partial
 from typing import Any
 
+from guarded.blame import faults
+from guarded.blame.eager import stretch
 from guarded.compiler import engine, frames
 from guarded.passes.plan import Role
 from guarded.records import history
-from guarded.records.entry import Entry
+from guarded.records.entry import STATE, Entry
+from guarded.records.memory import charge
 from guarded.records.record import RECORD, Record
-from guarded.runtime import eager, fused_norms, pending
+from guarded.runtime import coverage, eager, fused_norms, pending, steps
+
+_DEEPSPEEDS = ("_hp_mapping", "ds_id")  # attributes of the weights that it manages
 
 
 @dataclasses.dataclass
@@ -19,6 +26,7 @@ class Backward:
     records: list[Record]
     gradients: list[Any]  # for `fused_norms`
     accumulates = False
+    turn: Any = None  # for `steps.note_backward`
 
 
 class _Thread(threading.local):
@@ -54,7 +62,13 @@ def close_abandoned() -> None:
 @frames.never_traced  # a compiled training step calls backward with Dynamo switched on
 def _graph_is_done(number: int) -> None:
     whole = unfinished.get(number)
-    if whole and not (pending.queue or pending.owners or history.has_overflows):
+    if engine.current_node() is None:
+        if whole and whole.turn:
+            steps.note_backward(*whole.turn)
+        if coverage.unreviewed:
+            engine.queue_callback(partial(coverage.review, after_backward=True))
+    has_more = coverage.unreviewed or any(coverage.eager_weights.values())
+    if whole and not (has_more or pending.queue or pending.owners or history.has_overflows):
         for record in whole.records:
             readings, forward = record.readings, record.forward
             if (readings and not readings.clean) or forward is None or forward.companions:
@@ -64,6 +78,8 @@ def _graph_is_done(number: int) -> None:
         else:
             if engine.current_node() is None:  # all was read at once and is clean
                 del unfinished[number]
+                for record in () if whole.retained else whole.records:
+                    record.call.invocation.clear()
                 fused_norms.remember(whole.records, whole.gradients)
                 return
     # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
@@ -80,13 +96,43 @@ def _end(number: int) -> None:
         outer.records += whole.records
         outer.gradients += whole.gradients
         outer.accumulates |= whole.accumulates
+        outer.turn = whole.turn or outer.turn
         return
     fused_norms.remember(whole.records, whole.gradients)
+    if weights := coverage.eager_weights.get(id(whole.records[0].call.root)):
+        _probe_eager_weights(whole.records, weights)
     entry = Entry(whole.records, True, accumulates=whole.accumulates, retained=whole.retained)
     _follow_eager_code(entry)
+    first = entry.records[0]
+    if first.call.step.suspicious:  # the user's variables may be gone by the time that blame asks
+        entry.stretch = stretch.from_variables(entry)
+    elif first.call.invocation and first.readings and first.readings.values is not None:
+        charge(first.program.options.replay_bytes, first.call.step.bytes, first.call.invocation)
+    if first.call.step.loss_call:  # last, since the inputs of the graphs are worth more
+        charge(first.program.options.replay_bytes, first.call.step.bytes, first.call.step.loss_call)
     pending.submit(entry)
-    if not nested:
+    is_unfinished = nested
+    if "deepspeed" in sys.modules:
+        # ZeRO finishes its backward after autograd's has returned, which an error would skip.
+        weights = list(itertools.chain(*map(STATE, entry.around)))
+        for mark in _DEEPSPEEDS:
+            is_unfinished |= any(map(hasattr, weights, itertools.repeat(mark)))
+    if not is_unfinished:
         pending.safe_point(entry.thread, just_ended=entry.steps)
+
+
+def _probe_eager_weights(records: list[Record], weights: list[Any]) -> None:
+    """Their gradients may go bad where no graph is upstream, as those of LoRA in a checkpoint."""
+    owned = [owner.holdings.ids for owner in pending.live_owners()]  # each judges its own
+    leaves = [
+        weight
+        for reference in weights
+        if (weight := reference()) is not None and weight.grad is not None
+    ]
+    for ids in owned:
+        leaves = [leaf for leaf in leaves if id(leaf) not in ids]
+    if leaves:
+        records.append(eager.probe_gradients(leaves, records[0], explain=faults.of_eager_gradients))
 
 
 def _follow_eager_code(entry: Entry) -> None:

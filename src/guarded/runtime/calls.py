@@ -1,9 +1,7 @@
 """Gather the records of one outermost compiled call, and tell which of its results are final."""
 
-import itertools
 import sys
 import threading
-import warnings
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -11,48 +9,33 @@ from weakref import ref
 
 from torch import Tensor
 
+from guarded.blame.eager import rerun
+from guarded.blame.replay import NotReplayable
 from guarded.compiler import engine, frames
 from guarded.passes.values import can_be_non_finite
 from guarded.records import verdict
 from guarded.records.entry import Entry
-from guarded.records.record import Call, Record, Step, record_of
-from guarded.runtime import backward, eager, pending
-from guarded.runtime.outputs import tensors_in, tensors_of_result
+from guarded.records.outputs import holds_a_nan, tensors_in, tensors_of_result
+from guarded.records.record import Call, Record, record_of
+from guarded.runtime import backward, coverage, crashes, eager, pending, steps, unguarded
 
 # Among the variables of an outermost forward: its first call. A frame has no weak references, and
 # to hold it would hold its tensors, so this is how its later blocks find that they are not first.
-_FIRST = "__guarded_call__"
+FIRST = "__guarded_call__"
 _FIRST_RESULT = {0: (0,)}
 
 
 class _Thread(threading.local):
     call: Call | None = None
-    step: Step | None = None
 
 
-_thread = _Thread()
-_numbers = itertools.count()
-_latest = Step(0, threading.get_ident(), [])  # a recomputation may run on one of autograd's threads
-
-
-def restart() -> None:
-    global _numbers, _latest
-    _numbers, _latest = itertools.count(), Step(0, threading.get_ident(), [])
-    _thread.step = None
-
-
-def current_step() -> Step:
-    return _thread.step or begin_step()
-
-
-def begin_step() -> Step:
-    global _latest
-    _latest = _thread.step = Step(next(_numbers), threading.get_ident(), [])
-    return _latest
+thread = _Thread()
 
 
 def join_eagerly() -> tuple[Call, bool]:
     """For probes outside a graph: a call of their own, and whether a compiled one is under way."""
+    if rerun.is_running():
+        raise NotReplayable("the call holds probes of its own, which would record it again")
     _, frame, variables, root, _ = frames.locate(sys._getframe(1), hook=_END_OF_ANY_CALL)
     call = join(frame, variables, root)
     return Call(call.step, call.root, call.captured), frame is not None
@@ -60,18 +43,18 @@ def join_eagerly() -> tuple[Call, bool]:
 
 def join(frame: FrameType | None, variables: dict[str, Any] | None, root: Any) -> Call:
     """The call that `frames.locate` has found. The start of an outermost one is a safe point."""
-    call = _thread.call
+    call = thread.call
     if call is not None:
         if call.frame is frame:
             return call
-        _thread.call = call.frame = None  # an interrupt kept it from ending
+        thread.call = call.frame = None  # an interrupt kept it from ending
         _submit(call, trains=True)
-    first = variables.get(_FIRST) if variables else None
+    first = variables.get(FIRST) if variables else None
     recomputes = engine.backward_id() != -1
     if recomputes:
         backward.join()
         asking = record_of(engine.current_node())
-        step = _latest if asking is None else asking.call.step
+        step = steps.latest if asking is None else asking.call.step
         step.take_hold()  # a checkpoint lets go of its inputs once it has recomputed
     elif first is None:
         if backward.unfinished:
@@ -80,50 +63,57 @@ def join(frame: FrameType | None, variables: dict[str, Any] | None, root: Any) -
             if pending.open_steps:
                 pending.notice_cleared_gradients()
             pending.safe_point(threading.get_ident())
-        step = _thread.step  # type: ignore[assignment]
+        step = steps.thread.step  # type: ignore[assignment]
         # A forward that was dropped without a backward has ended its step too.
         if step is None or step.finished or (step.first_node and step.first_node() is None):
-            step = begin_step()
+            step = steps.begin()
+            if coverage.unreviewed:
+                coverage.review()
     else:
-        step = _thread.step or begin_step()
+        step = steps.thread.step or steps.begin()
     if first is not None:
         call = Call(step, first.root, first.captured, [], {})
-        call.given = first.given
+        call.given, call.invocation = first.given, first.invocation
     else:
         call = Call(step, root, verdict.is_capturing(), [], {})
         if variables:
-            variables[_FIRST] = call
-    if recomputes:
-        call.recomputes = True
+            variables[FIRST] = call
+    if recomputes:  # the model's own call is no longer on the stack
+        call.recomputes, call.invocation = True, step.invocation
+        call.root = step.root or call.root
+    elif first is None:
+        step.root = root
     if frame is not None:
-        call.frame, call.handling, _thread.call = frame, sys.exc_info()[1], call
+        call.frame, call.handling, thread.call = frame, sys.exc_info()[1], call
     return call
 
 
-def given(call: Call, variables: dict[str, Any] | None) -> set[int]:
+def given(call: Call, variables: dict[str, Any] | None) -> dict[int, Sequence[int]]:
     """Only links ask for them, so they are looked for then."""
-    call.given = set(
-        map(
-            id, tensors_in([*variables["args"], *variables["kwargs"].values()]) if variables else ()
-        )
-    )
+    tensors = tensors_in([*variables["args"], *variables["kwargs"].values()]) if variables else []
+    call.given = {}
+    for value in tensors:
+        call.given[id(value)] = () if value.is_nested else value.shape
     if variables:
-        variables.get(_FIRST, call).given = call.given
+        variables.get(FIRST, call).given = call.given
     return call.given
 
 
 def _end_call() -> None:
-    call, frame = _thread.call, sys._getframe(1)
-    if call is None:
-        _warn_if_unguarded(frame)
+    call, frame = thread.call, sys._getframe(1)
+    if call is None and frames.has_hook(frame.f_locals, END_OF_CALL):
+        unguarded.after_call_with_no_graph(frame)
     if call is None or call.frame is not frame:
         return
-    failed = sys.exc_info()[1] is not call.handling
-    _thread.call = call.frame = call.handling = None
+    error = sys.exc_info()[1]
+    failed = error is not call.handling
+    thread.call = call.frame = call.handling = None
     records = call.records
     if not records:
         return
     if failed or call.recomputes:
+        if error is not None and not call.recomputes:
+            crashes.explain_step(error, call.step)
         _submit(call, trains=True)
         return
     result = frame.f_locals.get(frames.RESULT, frames.UNKNOWN)
@@ -151,6 +141,9 @@ def _end_call() -> None:
         return
     results = _surviving(call) if result is frames.UNKNOWN else tensors_of_result(result)
     trains = False
+    own = results and (result.get("loss") if isinstance(result, dict) else results[0])
+    if isinstance(own, Tensor) and own is not results[0]:
+        results = [own, *(value for value in results if value is not own)]  # the first is logged
     for value in results:
         if value.requires_grad:
             trains = True
@@ -159,7 +152,21 @@ def _end_call() -> None:
     if trains:
         _submit(call, trains=True)
         return
-    _declare_finals(call, results)
+    if call.went_back:
+        # A whole step returns its loss first. The figures beside that are only logged.
+        _declare_finals(call, results[:1])
+        first = result[0] if isinstance(result, list | tuple) and result else result
+        if type(first) is float and holds_a_nan(first):
+            call.finals = {r.number: r.program.loss_results for r in records}
+    else:
+        is_shown = result is not frames.UNKNOWN
+        _declare_finals(call, _without_figures(call, results, own) if is_shown else results)
+        if type(result) is not Tensor and holds_a_nan(result):
+            call.finals = {
+                r.number: [*r.program.probed_results - r.program.ratios] for r in records
+            }
+        elif not results and result is not None:  # as a token or an image on the host
+            call.finals = {r.number: r.program.hiding for r in records if r.program.hiding}
     awaits_backward = False
     for record in records:
         awaits_backward |= record.program.trains and record.number not in call.went_back
@@ -170,24 +177,6 @@ def _end_call() -> None:
         is_block = record.module is not call.root
         if pending.queue and not (is_block and record.readings and record.readings.values is None):
             pending.safe_point(call.step.thread, just_ended=[call.step])
-
-
-def _warn_if_unguarded(frame: FrameType) -> None:
-    """A compiled function that has run guarded graphs has now run none."""
-    variables = frame.f_locals
-    is_ours = frames.has_hook(variables, END_OF_CALL)
-    if not is_ours or sys.exc_info()[1] is not None or frames.is_forced_to_run_eagerly():
-        return
-    result = variables.get(frames.RESULT, frames.UNKNOWN)
-    given = set(map(id, tensors_in([*variables["args"], *variables["kwargs"].values()])))
-    if result is frames.UNKNOWN or not given.issuperset(map(id, tensors_of_result(result))):
-        warnings.warn(
-            "guarded: a compiled function ran eagerly, so this call was not guarded. Dynamo does "
-            "that past its recompile limit, and for good after a torch.func transform over the "
-            "function; raise torch._dynamo.config.recompile_limit, or transform the uncompiled one",
-            RuntimeWarning,
-            stacklevel=1,
-        )
 
 
 END_OF_CALL = frames.at_end_of_calls(_end_call)
@@ -222,6 +211,22 @@ def _declare_loss(call: Call, value: Tensor) -> None:
     call.losses = {**call.losses, _probe_eager_result(call, value): (0,)}
 
 
+def _without_figures(call: Call, values: list[Tensor], own: Any) -> list[Tensor]:
+    """In an evaluation too, the numbers and vectors beside a loss are only logged.
+
+    `own` stands where a model returns its loss, which may be written by hand.
+    """
+    losses = set()
+    for record in call.records:
+        outputs = call.outputs.get(record.number)
+        for index in record.program.loss_results if outputs else ():
+            if (output := outputs[index]) is not None:  # type: ignore[index]
+                losses.add(id(output()))
+    if losses.isdisjoint(map(id, values)):
+        return values
+    return [value for value in values if value.dim() > 1 or id(value) in losses or value is own]
+
+
 def _declare_finals(call: Call, values: list[Tensor]) -> None:
     left = dict(zip(map(id, values), values, strict=True))
     found = call.finals = {}
@@ -244,6 +249,16 @@ def _probe_eager_result(call: Call, value: Tensor) -> int:
     return number
 
 
+def before_step(owner: pending.Owner) -> None:
+    """An optimizer steps inside the compiled call, so it must hear now of the updated buffers."""
+    call = thread.call
+    assert call is not None
+    updates = [record for record in call.records[call.stepped :] if record.program.updates_state]
+    if updates:
+        pending.submit(Entry(updates))
+    call.stepped, call.stepper = len(call.records), ref(owner)
+
+
 def _submit(call: Call, trains: bool) -> None:
     records, call.records = call.records, []
     if len(records) > 1:
@@ -254,10 +269,10 @@ def _submit(call: Call, trains: bool) -> None:
                 record.companions.extend(companions)  # type: ignore[attr-defined]
     matters, clean = bool(call.losses or call.finals), True
     for record in records:
-        matters |= record.program.updates_state
+        matters |= record.program.updates_state and record.number >= call.stepped
         clean &= record.readings is None or record.readings.clean
     if matters and not (clean and not (trains and pending.owners)):
-        pending.submit(Entry(records, trains=trains))
+        pending.submit(Entry(records, trains=trains), after_step_of=call.stepper)
 
 
 def _surviving(call: Call) -> list[Tensor]:

@@ -1,18 +1,24 @@
 """The user's hold on the runtime."""
 
-import atexit
-import math
 import sys
 import threading
 
 import torch
 
-from guarded.blame import faults
-from guarded.blame.finding import describe
+from guarded.blame.eager import rerun
 from guarded.compiler import engine
 from guarded.records import history, verdict
-from guarded.records.entry import Entry
-from guarded.runtime import backward, calls, capture, fused_norms, pending
+from guarded.runtime import (
+    backward,
+    capture,
+    coverage,
+    crashes,
+    fused_norms,
+    lookout,
+    pending,
+    steps,
+    unguarded,
+)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -26,8 +32,14 @@ def check() -> None:
     """
     if verdict.is_capturing():
         raise RuntimeError("guarded.check() waits for the device: call it outside the capture")
+    if engine.in_backward() or rerun.is_running():
+        return  # not a safe point; the end of this backward is
+    if (error := sys.exc_info()[1]) is not None:
+        crashes.explain_step(error, steps.current())
+    coverage.review()
+    unguarded.warn_if_nothing_ran()
     _act(wait=True)
-    for owner in () if engine.in_backward() else pending.live_owners():
+    for owner in pending.live_owners():
         owner.require_finite()
 
 
@@ -39,13 +51,11 @@ def poll() -> None:
 
     >>> guarded.poll()
     """
-    if not verdict.is_capturing():
+    if not (verdict.is_capturing() or engine.in_backward() or rerun.is_running()):
         _act(wait=False)
 
 
 def _act(wait: bool) -> None:
-    if engine.in_backward():
-        return  # not a safe point; the end of this backward is
     backward.close_abandoned()
     pending.notice_cleared_gradients()
     for owner in pending.live_owners():
@@ -56,23 +66,6 @@ def _act(wait: bool) -> None:
     if wait:
         pending.lift_futile_claims()
     pending.safe_point(None if wait else threading.get_ident(), wait)
-
-
-@atexit.register
-def _explain_a_crash() -> None:
-    """Another error has ended the program before any backward could tell that a NaN mattered."""
-    step = calls.current_step()
-    if getattr(sys, "last_value", None) is None or step.finished or step.reported:
-        return
-    for run in filter(None, [reference() for reference in reversed(step.records)]):
-        fired = [run.program.probes[i] for i in run.fired() if i not in run.harmless]
-        nans = [probe for probe, value in run.probed() if probe in fired and math.isnan(value)]
-        if nans and run.explain is None:
-            entry, last = Entry([run]), max(nans, key=lambda probe: run.program.order[probe.node])
-            found = faults.finding_of(faults.find_origin(entry, run, last), entry, run, None)
-            fault = describe(found, step.number)
-            print(f"guarded: the forward before this error held a NaN: {fault}", file=sys.stderr)
-            return
 
 
 def reset() -> None:
@@ -87,4 +80,7 @@ def reset() -> None:
     pending.queue.clear()
     fused_norms.forget()
     history.forget()
-    calls.restart()
+    coverage.forget()
+    unguarded.forget()
+    lookout.forget()
+    steps.restart()

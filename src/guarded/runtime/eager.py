@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from guarded.blame.eager import stretch
 from guarded.compiler import engine
 from guarded.compiler.signature import Argument, Signature
 from guarded.options import Options
@@ -15,7 +16,7 @@ from guarded.passes.plan import Probe, Role
 from guarded.records.entry import Entry
 from guarded.records.memory import charge, keep
 from guarded.records.program import Program
-from guarded.records.record import RECORD, Call, EagerNode, Link, Record, record_of, records_behind
+from guarded.records.record import RECORD, Call, EagerNode, Link, Record, eager_nodes, record_of
 from guarded.records.verdict import Readings
 from guarded.runtime import norms
 
@@ -27,7 +28,14 @@ def probe_value(
     program, step = _cached(_identity, name, options), call.step
     memory = [] if call.captured else keep(program, [value], step.bytes)
     charge(options.replay_bytes, step.bytes, memory)
-    links = {0: Link(weakref.ref(value), _without_tensors(value.grad_fn), from_caller=False)}
+    node: Any = value.grad_fn
+    if node is not None:
+        # To hold the node of a loss that gets no backward would hold all that it has saved.
+        nodes = eager_nodes(node)
+        behind = [EagerNode("", (), run) for run in map(record_of, nodes) if run is not None]
+        node = EagerNode(node.name(), behind, record_of(node))
+        step.stretch = stretch.of_nodes(nodes) if memory else None
+    links = {0: Link(weakref.ref(value), node, from_caller=False)}
     found = Readings(readings.pack([readings.peak(value)]))
     record = Record(program, call, found, memory, None, number, [None], links, module)
     step.add(record)
@@ -54,14 +62,6 @@ def find_upstream(entry: Entry, starts: Sequence[Any]) -> None:
             leaves.append(leaf)
         elif type(node).__name__ == engine.REENTRANT_CHECKPOINT:
             entry.opaque = True
-
-
-def _without_tensors(node: Any) -> EagerNode | None:
-    """To hold the node of a loss that gets no backward would hold all that it has saved."""
-    if node is None:
-        return None
-    behind = [EagerNode("", (), record) for record in records_behind(node)]
-    return EagerNode(node.name(), behind, record_of(node))
 
 
 def _cached(make: Callable[..., Program], *arguments: Any) -> Program:

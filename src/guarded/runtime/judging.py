@@ -1,15 +1,18 @@
 """Decide whether an entry whose verdict has arrived holds a fault, and act on it."""
 
+import dataclasses
 import math
 import warnings
 
-from guarded.blame.faults import blame
+from guarded.blame import advice
+from guarded.blame.faults import blame, overflowed_result
 from guarded.fault import Fault, NonFiniteError
 from guarded.faultfiles.saving import save_fault
 from guarded.options import Options
 from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.record import Sink
+from guarded.runtime import lookout, steps
 
 
 def judge(entry: Entry) -> tuple[Fault, Options] | None:
@@ -17,7 +20,7 @@ def judge(entry: Entry) -> tuple[Fault, Options] | None:
     clean = math.isfinite(sum(entry.verdict.values()))
     if clean and not history.has_overflows:
         return None
-    sink = None if clean else entry.first_sink()
+    sink = None if clean else entry.first_sink() or overflowed_result(entry)
     if sink is None:
         if (entry.backward or not entry.trains) and not any(s.reported for s in entry.steps):
             _learn_from(entry)
@@ -25,6 +28,8 @@ def judge(entry: Entry) -> tuple[Fault, Options] | None:
     if sink[0].step.reported:
         return None
     options, fault = sink[0].program.options, None
+    if entry.abandoned and options.on_fault == "raise":  # it would hit whatever runs by now
+        options = dataclasses.replace(options, on_fault="warn")
     if entry.scaled:
         fault = forward_fault(entry, sink)
         models = [record.model for record in entry.records]
@@ -35,6 +40,8 @@ def judge(entry: Entry) -> tuple[Fault, Options] | None:
         fault.phase == "parameter" and options.ignores(fault.tensor)
     ):
         return None
+    if entry.replay is None:
+        fault = steps.numbered(fault, sink[0])
     return recorded(entry, sink, fault), options
 
 
@@ -51,6 +58,10 @@ def recorded(entry: Entry, sink: Sink, fault: Fault) -> Fault:
     folder = None if sink[0].step.reported else sink[0].program.options.fault_dir
     for step in entry.steps:
         step.reported = step.finished = True
+    if entry.late and fault.phase != "input" and steps.has_moved_on(sink[0].step.number):
+        fault = dataclasses.replace(fault, details=tuple(advice.as_replayed(fault.details)))
+    if entry.has_lost_eager_code:
+        fault = lookout.start(entry, fault)
     return fault if folder is None else save_fault(folder, entry, sink, fault)
 
 

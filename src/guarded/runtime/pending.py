@@ -31,6 +31,7 @@ class Owner(Protocol):
     buffers: Any  # can `save` those that a step is about to change
     open_step: Any  # can `adopt` an entry, and `notice_cleared_gradients`
 
+    def add_to_last_step(self, entry: Entry) -> None: ...
     def settle(self, wait: bool, polls: bool = False) -> None: ...
     def require_finite(self) -> None: ...
     def remaining_faults(self) -> Iterator[Fault]: ...
@@ -49,7 +50,9 @@ def add_owner(owner: Owner) -> None:
         owners = tuple(reference for reference in owners if reference is not dead)
         open_steps.difference_update([known for known in open_steps if known() is None])
         for entry in list(queue):
-            entry.owners = [reference for reference in entry.owners if reference() is not None]
+            left = [reference for reference in entry.owners if reference() is not None]
+            entry.abandoned |= entry.stepped_on and left != entry.owners
+            entry.owners = left
 
     global owners
     owners = (*owners, weakref.ref(owner, remove))
@@ -72,9 +75,11 @@ def before_update(state: Sequence[Any], updated: Sequence[int]) -> None:
             owner.buffers.save(list(map(state.__getitem__, updated)))
 
 
-def submit(entry: Entry) -> None:
+def submit(entry: Entry, after_step_of: "weakref.ref[Owner] | None" = None) -> None:
     is_new = entry.replay is None
-    if entry.trains and owners and is_new:
+    if after_step_of is not None and (owner := after_step_of()) is not None:
+        owner.add_to_last_step(entry)
+    elif entry.trains and owners and is_new:
         for by_guess in (False, True) if entry.opaque and entry.backward else (False,):
             for reference in () if entry.owners else owners:
                 if (owner := reference()) is not None:

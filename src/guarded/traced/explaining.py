@@ -10,6 +10,7 @@ from guarded.blame.finding import Finding
 from guarded.blame.links import Site
 from guarded.blame.replay import why_not
 from guarded.blame.suspects import likely_origin
+from guarded.blame.tracing.apart import apart
 from guarded.fault import kind_of
 from guarded.passes.plan import Probe, Role
 from guarded.records.entry import Entry
@@ -48,7 +49,7 @@ def _exactly(entry: Entry, find: Callable[[], Finding]) -> Finding | str:
     """What a replay finds, or the reason why there is none."""
     try:
         faults.require_replayable(entry)
-        return replay.apart(find)
+        return apart(find)
     except Exception as error:
         return why_not(error)
 

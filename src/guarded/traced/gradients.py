@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from guarded.anomaly.leaves import LeafHooks
 from guarded.compiler import dispatch, engine, frames
@@ -25,6 +25,7 @@ class _Backward:
         self.leaves: list[Tensor] = []
         self.readings: list[Tensor | None] = []
         self.accumulates = False
+        self.turn: tuple[int, Tensor, bool] | None = None
 
     def is_running(self) -> bool:
         """False once an error has ended it."""
@@ -35,6 +36,8 @@ class _Backward:
             self.hooks.remove()
             return
         self.accumulates |= leaf.grad is not None
+        if isinstance(leaf, nn.Parameter) and self.passed:
+            self.turn = self.passed[0][0].step.number, leaf, leaf.grad is None
         self.leaves.append(leaf)
         with dispatch.unobserved():
             parts = [readings.norm(part) for part in dispatch.dense_parts(gradient)]
@@ -92,3 +95,4 @@ def _end(thread: int, current: _Backward) -> None:
     whole = backward.join()
     whole.records.append(record)
     whole.accumulates |= current.accumulates
+    whole.turn = current.turn

@@ -15,7 +15,7 @@ from guarded.records.memory import Memory, charge, keep
 from guarded.records.program import Program
 from guarded.records.record import RECORD, Call, Record
 from guarded.records.verdict import Readings
-from guarded.runtime import calls, pending
+from guarded.runtime import calls, pending, steps
 from guarded.traced import gradients
 from guarded.traced.explaining import explain_forward
 from guarded.traced.replay import Circumstances
@@ -123,7 +123,7 @@ def enter_backward(key: str, ticket: Tensor, tangents: list[Tensor | None]) -> N
     source = source_of(key)
     record, how = getattr(ticket.untyped_storage(), RECORD, (None, None))
     if record is None or how is None:
-        record = Record(source.programs[True, False], Call(calls.current_step()), None, [])
+        record = Record(source.programs[True, False], Call(steps.current()), None, [])
         caveat = "a hook on saved tensors has dropped the record of the forward"
         how = Circumstances(source, caveat=caveat)
     gradients.enter(record, how, tangents)

@@ -6,21 +6,20 @@ That sees inside the modules which the graph calls, and into the backward that a
 import contextlib
 import dataclasses
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
 
-from guarded.anomaly import report
-from guarded.anomaly.events import Event, Label, Scene
-from guarded.anomaly.tracer import Tracer
 from guarded.blame import advice, draws, marks, names, places
 from guarded.blame.finding import Finding
 from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable, require_kept
+from guarded.blame.tracing import report
+from guarded.blame.tracing.events import Event, Label, Scene
+from guarded.blame.tracing.tracer import Tracer
 from guarded.compiler import dispatch, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.compiler.private import pytree
@@ -30,6 +29,7 @@ from guarded.passes.uninitialised import FILLINGS
 from guarded.passes.values import can_be_non_finite
 from guarded.records.memory import Memory
 from guarded.records.record import Record
+from guarded.records.verdict import LAZY_DEVICES
 from guarded.traced.derivatives import differentiated_by
 from guarded.traced.source import Source
 
@@ -45,26 +45,6 @@ class Circumstances(NamedTuple):
 
 
 Passage = tuple[Record, Circumstances, Memory]  # a run, and the gradients that came back to it
-
-
-def apart(find: Callable[[], Finding]) -> Finding:
-    """Run on a new thread, which is inside no backward, mode, autocast or transform."""
-    outcome: list[Any] = []
-
-    def work() -> None:
-        try:
-            # The device's own autograd thread may be the one that waits for this one.
-            with torch.autograd.set_multithreading_enabled(False):
-                outcome.append(find())
-        except Exception as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=work, name="guarded-replay")
-    thread.start()
-    thread.join()
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]  # type: ignore[no-any-return]
 
 
 def of(run: Record, how: Circumstances) -> "Replay":
@@ -156,7 +136,8 @@ class Replay(Interpreter):
     def fault_in_backward(self, tangents: Sequence[Tensor | None], reached: str) -> Finding | None:
         leaves = pytree.tree_leaves(self.results)
         results = [value for value in leaves if isinstance(value, Tensor) and value.requires_grad]
-        pairs = [(r, t) for r, t in zip(results, tangents, strict=True) if t is not None]
+        given = zip(results, tangents, strict=True)
+        pairs = [(result, _with_memory(t)) for result, t in given if t is not None]
         values = list(self.inputs.values())
         trained = [values[index] for index in self.how.trained]
         if not pairs or not trained:
@@ -210,7 +191,7 @@ class Replay(Interpreter):
             if not isinstance(leaf, Tensor):
                 return leaf
             trained = index in self.how.trained or leaf.requires_grad
-            leaf = leaf.detach()
+            leaf = _with_memory(leaf.detach())
             leaf = (leaf.clone() if leaf.is_inference() else leaf).requires_grad_(trained)
             if not learned or index in self.source.changed:
                 leaf = leaf.clone()
@@ -228,6 +209,8 @@ class Replay(Interpreter):
 
 
 class _GraphTracer(Tracer):
+    keeps_culprits = True
+
     def __init__(self, replay: Replay) -> None:
         super().__init__()
         self.replay = replay
@@ -269,6 +252,11 @@ class _GraphTracer(Tracer):
             return Scene(place, self.replay.prefix or None, None, node.name)
         kind = kind.rpartition(".")[2] if isinstance(kind, str) else getattr(kind, "__name__", None)
         return Scene(place, self.replay.full_name(names.relative_name(path)), kind, node.name)
+
+
+def _with_memory(tensor: Tensor) -> Tensor:
+    """The tracer follows memory, and a lazy tensor has none."""
+    return tensor.cpu() if tensor.device.type in LAZY_DEVICES else tensor
 
 
 def _name_of_module(run: Record, how: Circumstances) -> str:

@@ -10,8 +10,14 @@ const ABSENT = 0, ZERO = 1, INF = 65534, NAN = 65535, PER_DOUBLING = 256;
 const PER_DECADE = PER_DOUBLING * Math.log2(10);
 const normOf = (code) => 2 ** (code / PER_DOUBLING - 100);
 
-const bytes = Uint8Array.from(atob(data.heat ?? ""), (letter) => letter.charCodeAt(0));
-const heat = new Uint16Array(bytes.buffer);
+const TITLES = new Map(Object.entries({
+  grad_norm: "Gradient norm", activation: "Peak activation", attention_logit: "Attention logit",
+  exp_input: "Input of exp", headroom: "Headroom", weight_norm: "Weight norm",
+  update_ratio: "Update over weight",
+}));
+const gradients = { measure: "grad_norm", modules: data.modules, heat: data.heat, typical: data.typical };
+const maps = [gradients, ...(data.health ?? [])].filter((map) => map.modules?.length);
+let map, heat, chosen = 0; // the measure on view, its code for each column and module, and one row
 const whole = [data.start[0], data.end[columns - 1]];
 let view = whole;
 let rowHeight = 0;
@@ -21,7 +27,38 @@ const count = (n) => n.toLocaleString("en-US");
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 const plotWidth = () => Math.max(1, byId("axis").clientWidth - LEFT - RIGHT);
 const scaleX = (width) => (at) => LEFT + ((at - view[0]) / (view[1] - view[0])) * width;
-const moduleName = (row) => data.modules[row] || "(the model itself)";
+const moduleName = (row) => map.modules[row] || "(the model itself)";
+const isInverse = () => map.measure === "headroom"; // stored so that the largest code is the worst
+const valueOf = (code) => (code === ZERO ? 0 : isInverse() ? 1 / normOf(code) : normOf(code));
+
+// A figure that is logged now and then keeps its value until the next, but not for ever.
+function codesOf({ heat, logged, modules }) {
+  const text = atob(heat), bytes = new Uint8Array(text.length), rows = modules.length;
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  const codes = new Uint16Array(bytes.buffer);
+  if (!logged) return codes;
+  const all = new Uint16Array(columns * rows), since = new Array(rows).fill(-Infinity);
+  const last = new Uint16Array(rows);
+  let longest = 50;
+  logged.forEach((column, at) => {
+    all.set(codes.subarray(at * rows, (at + 1) * rows), column * rows);
+    if (at) longest = Math.max(longest, data.start[column] - data.start[logged[at - 1]]);
+  });
+  for (let column = 0, at = 0; column < columns; column++) {
+    const isBad = data.norm.mean[column] === null; // only finite figures are logged
+    for (let row = 0; row < rows; row++, at++) {
+      if (all[at] !== ABSENT) [since[row], last[row]] = [data.end[column], all[at]];
+      else if (!isBad && data.start[column] - since[row] < longest) all[at] = last[row];
+    }
+  }
+  return all;
+}
+
+function seriesOfChosen() {
+  const codes = Array.from({ length: columns }, (_, column) => heat[column * map.modules.length + chosen]);
+  const values = codes.map((code) => (code === ABSENT || code >= INF ? null : valueOf(code)));
+  return { low: values, high: values, mean: values, nan: codes.map((code) => code >= INF), inf: [] };
+}
 
 function number(value, digits = 4) {
   const size = Math.abs(value);
@@ -92,7 +129,7 @@ function scaleY(series, shown, top, bottom) {
 
 function drawSeries(id) {
   const { pen, width, height, x } = surface(id);
-  const series = data[id], shown = visibleColumns(), bottom = height - 10;
+  const series = id === "figure" ? seriesOfChosen() : data[id], shown = visibleColumns(), bottom = height - 10;
   const scale = scaleY(series, shown, 12, bottom);
   pen.textBaseline = "middle";
   pen.textAlign = "right";
@@ -172,9 +209,12 @@ function drawMarks(pen, x, height, labelled) {
     if (labelled && left > free) pen.fillText("resumed", left + 5, 7);
     free = left + 60;
   }
-  pen.fillStyle = colour("skip");
-  for (const middle of labelled ? new Set(data.faults.map((at) => Math.round(x(at + 0.5)))) : []) {
-    pen.fill(new Path2D(`M${middle - 5} 0h10l-5 9z`));
+  for (const [positions, ink] of [[data.alerts, "alert"], [data.spikes, "spike"], [data.faults, "skip"]]) {
+    pen.fillStyle = colour(ink);
+    for (const middle of new Set(positions.map((at) => Math.round(x(at + 0.5))))) {
+      if (labelled) pen.fill(new Path2D(`M${middle - 5} 0h10l-5 9z`));
+      if (ink === "alert") for (let top = 0; top < height; top += 6) pen.fillRect(middle, top, 1, 3);
+    }
   }
 }
 
@@ -197,22 +237,22 @@ function colouring() {
   }
   low = Math.max(low, high - 10 * PER_DECADE);
   byId("ramp").style.background = `linear-gradient(to right, ${names})`;
-  byId("coldest").textContent = relative ? "×0.1" : low > high ? "" : number(normOf(low), 2);
-  byId("hottest").textContent = relative ? "×1000" : low > high ? "" : number(normOf(high), 2);
+  const ends = isInverse() ? ["×10", "×0.001"] : ["×0.1", "×1000"];
+  byId("coldest").textContent = relative ? ends[0] : low > high ? "" : number(valueOf(low), 2);
+  byId("hottest").textContent = relative ? ends[1] : low > high ? "" : number(valueOf(high), 2);
   const bad = channels(colour("bad")), absent = channels(colour("card"));
   return (code, row) => {
     if (code === ABSENT) return absent;
     if (code >= INF) return bad;
     const share = relative
-      ? ((code - (data.typical[row] || code)) / PER_DECADE + 1) / 4
+      ? ((code - (map.typical[row] || code)) / PER_DECADE + 1) / 4
       : (code - low) / Math.max(1, high - low);
     return ramp[clamp(Math.floor(share * 256), 0, 255)];
   };
 }
 
 function drawHeat() {
-  const rows = data.modules.length;
-  if (!rows) return;
+  const rows = map.modules.length;
   const { pen, height } = surface("heat");
   const width = Math.round(plotWidth()), x = scaleX(width);
   const largest = new Uint16Array(width * rows); // so that one bad step survives any zoom
@@ -256,9 +296,24 @@ function drawAxis() {
   });
 }
 
+function choose(index, row) {
+  if (maps[index] !== map) heat = codesOf((map = maps[index]));
+  chosen = row;
+  byId("measure").selectedIndex = index;
+  byId("figure-measure").textContent = byId("measure").selectedOptions[0].text;
+  byId("figure-module").textContent = moduleName(row);
+  labelModules();
+}
+
+// The module itself, or else the first one inside it. -1 if the measure has neither.
+function rowOf({ modules }, name) {
+  const row = modules.indexOf(name);
+  return row >= 0 ? row : modules.findIndex((other) => other.startsWith(`${name}.`));
+}
+
 function labelModules() {
-  const rows = data.modules.length;
-  byId("by-module").hidden = !rows;
+  const rows = map.modules.length;
+  byId("modules").replaceChildren();
   rowHeight = rows <= 64 ? clamp(Math.floor(360 / rows), 13, 20) : Math.ceil(640 / rows);
   byId("heat").style.height = `${rows * rowHeight}px`;
   const every = Math.ceil(13 / rowHeight);
@@ -266,7 +321,10 @@ function labelModules() {
     const label = byId("modules").appendChild(document.createElement("div"));
     label.style.height = `${Math.min(every, rows - row) * rowHeight}px`;
     label.style.lineHeight = `${Math.max(13, rowHeight)}px`;
-    label.title = label.appendChild(document.createElement("bdi")).textContent = moduleName(row);
+    const isChosen = row <= chosen && chosen < row + every;
+    label.className = isChosen ? "chosen" : "";
+    label.title = moduleName(isChosen ? chosen : row);
+    label.appendChild(document.createElement("bdi")).textContent = label.title;
   }
 }
 
@@ -280,7 +338,10 @@ function show(from, to) {
   byId("next").disabled = neighbour(1) === undefined;
   drawSeries("loss");
   drawSeries("norm");
-  drawHeat();
+  if (map) {
+    drawSeries("figure");
+    drawHeat();
+  }
   drawAxis();
 }
 
@@ -314,12 +375,18 @@ function describe(column, row) {
     if (parts.length) lines.push(`${name} ${parts.join(", ")}`);
   }
   lines.push(...tally(data.clips[column], "clipped"), ...tally(data.skips[column], "skipped"));
+  for (const name of ["alert", "spike"]) {
+    const here = data[`${name}s`].filter((at) => data.start[column] <= at && at < data.end[column]);
+    lines.push(...tally(here.length, name));
+  }
   if (row !== null) {
-    const code = heat[column * data.modules.length + row], typical = data.typical[row];
-    const ratio = typical ? `, ×${number(normOf(code) / normOf(typical), 2)} its median` : "";
+    const code = heat[column * map.modules.length + row], typical = map.typical[row];
+    const ratio = typical ? `, ×${number(valueOf(code) / valueOf(typical), 2)} its median` : "";
+    const bound = single ? "" : isInverse() ? "down to " : "up to ";
     const special = { [ABSENT]: "not logged", [ZERO]: "0", [INF]: "Inf", [NAN]: "NaN" }[code];
-    const value = special ?? `${single ? "" : "up to "}${number(normOf(code), 3)}${ratio}`;
+    const value = special ?? `${bound}${number(valueOf(code), 3)}${ratio}`;
     lines.push(`${moduleName(row)}: ${value}`);
+    if (map.logged && !special && !map.logged.includes(column)) lines.push("as last logged");
   }
   return lines.join("\n");
 }
@@ -329,6 +396,7 @@ function followPointer() {
   const origin = () => byId("axis").getBoundingClientRect().left + LEFT;
   const offset = (event) => clamp(event.clientX - origin(), 0, plotWidth() - 0.01);
   const positionAt = (pixel) => view[0] + (pixel / plotWidth()) * (view[1] - view[0]);
+  const rowAt = (event) => clamp(Math.floor(event.offsetY / rowHeight), 0, map.modules.length - 1);
   let anchor = null;
   plots.onpointerdown = (event) => {
     if (event.target.tagName !== "CANVAS" || event.button) return;
@@ -338,6 +406,10 @@ function followPointer() {
   plots.onpointerup = (event) => {
     const [from, to] = [anchor ?? offset(event), offset(event)].sort((a, b) => a - b);
     if (to - from > 4) zoom(positionAt(from), positionAt(to));
+    else if (anchor !== null && event.target.id === "heat") {
+      choose(maps.indexOf(map), rowAt(event));
+      show(...view);
+    }
     plots.onpointerleave();
   };
   plots.onpointerleave = plots.onpointercancel = () => {
@@ -351,8 +423,8 @@ function followPointer() {
     cursor.style.left = `${origin() - box.left + Math.min(here, anchor ?? here)}px`;
     cursor.style.width = `${Math.abs(here - (anchor ?? here))}px`;
     if (tip.hidden) return;
-    const row = clamp(Math.floor(event.offsetY / rowHeight), 0, data.modules.length - 1);
-    tip.textContent = describe(columnAt(positionAt(here)), event.target.id === "heat" ? row : null);
+    const row = event.target.id === "heat" ? rowAt(event) : event.target.id === "figure" ? chosen : null;
+    tip.textContent = describe(columnAt(positionAt(here)), row);
     const left = event.clientX - box.left, fits = left + tip.offsetWidth + 14 < box.width;
     tip.style.left = `${Math.max(0, fits ? left + 14 : left - 14 - tip.offsetWidth)}px`;
     tip.style.top = `${event.clientY - box.top + 14}px`;
@@ -360,10 +432,22 @@ function followPointer() {
   plots.ondblclick = () => zoom(...whole);
 }
 
+function goTo({ position, measure, module }) {
+  const index = maps.findIndex((map) => map.measure === measure);
+  if (index >= 0) choose(index, Math.max(0, rowOf(maps[index], module)));
+  focusOn(Number(position));
+}
+
 if (columns) {
   const redraw = () => show(...view);
   byId("charts").hidden = false;
-  labelModules();
+  byId("by-module").hidden = !maps.length;
+  for (const { measure } of maps) byId("measure").add(new Option(TITLES.get(measure) ?? measure));
+  if (maps.length) choose(0, 0);
+  byId("measure").onchange = ({ target: { selectedIndex } }) => {
+    choose(selectedIndex, Math.max(0, rowOf(maps[selectedIndex], map.modules[chosen])));
+    redraw();
+  };
   followPointer();
   byId("whole").onclick = () => zoom(...whole);
   byId("previous").onclick = () => focusOn(neighbour(-1));
@@ -372,9 +456,11 @@ if (columns) {
   matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
   for (const button of document.querySelectorAll("[data-position]")) {
     button.onclick = () => {
-      focusOn(Number(button.dataset.position));
+      goTo(button.dataset);
       byId("charts").scrollIntoView();
     };
   }
-  redraw();
+  const first = document.querySelector("#first > button");
+  if (first) goTo(first.dataset);
+  else redraw();
 }

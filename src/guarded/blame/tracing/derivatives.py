@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from guarded.anomaly.events import Scene
+from guarded.blame.marks import Mark
+from guarded.blame.tracing.events import Scene
 from guarded.compiler import dispatch
 
 _MOST_KEPT = 200_000  # for each thread; the older half goes when there are twice as many
@@ -23,6 +24,7 @@ class Forward:
     scene: Scene
     op: str | None  # None for an autograd.Function
     host: Scene | None = None  # where the checkpoint around it was called
+    nan: Mark | None = None  # its result, where the derivative fails on that without reading it
     held: Sequence[tuple[str, "weakref.ref[Tensor]", "weakref.ref[Tensor]"]] = ()
 
     def inputs(self) -> list[tuple[str, Tensor]]:

@@ -1,24 +1,32 @@
 """The dispatch mode that marks each non-finite result with the operator that gave it."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from guarded.anomaly.derivatives import Derivatives, Forward
-from guarded.anomaly.events import Event, Label, Scene
-from guarded.anomaly.ledger import Ledger
-from guarded.anomaly.variables import user_place, variable_of
-from guarded.blame import advice, marks
+from guarded.blame import advice, marks, places
+from guarded.blame.finding import Culprit
 from guarded.blame.marks import Mark
+from guarded.blame.tracing.derivatives import Derivatives, Forward
+from guarded.blame.tracing.events import Event, Label, Scene
+from guarded.blame.tracing.ledger import Ledger
+from guarded.blame.tracing.variables import user_place, variable_of
 from guarded.compiler import dispatch, engine
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.compiler.private import pytree
 from guarded.passes.graphs import written_arguments
-from guarded.passes.operators import UNKNOWN, Form, Risk, name_of, public_name, rule_for
+from guarded.passes.operators import (
+    UNKNOWN,
+    Form,
+    Risk,
+    counts_its_ties,
+    name_of,
+    public_name,
+    rule_for,
+)
 from guarded.passes.values import can_be_non_finite
 from guarded.records.record import record_of
 
@@ -32,6 +40,7 @@ class Tracer(dispatch.TorchDispatchMode):
     """Records and never raises. Subclasses say where an operator runs, and what is a fault."""
 
     supports_higher_order_operators = True
+    keeps_culprits = False  # for fault files
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,7 +68,10 @@ class Tracer(dispatch.TorchDispatchMode):
             read.scene = self.scene(callers)
             if read.label is None and not engine.in_backward():
                 read.label = self._guess_label(value, mark.learned, read.scene, callers)
-            read.rows = advice.input_rows([((read.label and read.label.name) or "value", value)])
+            inputs = [((read.label and read.label.name) or "value", value)]
+            read.rows = advice.input_rows(inputs)
+            if self.keeps_culprits and not read.writes:
+                read.culprit = _culprit(aten.alias.default, (value,), {}, inputs, {})
         return mark
 
     def _guess_label(
@@ -128,7 +140,7 @@ class _Call:
                 self.marks[id(value)] = None  # an `out=`: its old elements do not count
             else:
                 self._mark_of(value)
-                if self.is_risky and dense_parts(value):
+                if (self.is_risky or self.tracer.keeps_culprits) and dense_parts(value):
                     self.old_values[id(value)] = dense_parts(value)[0].clone()
 
     def mark_results(self, result: Any) -> None:
@@ -173,6 +185,10 @@ class _Call:
         mark = Mark(codes, None, op, [self._leaf(leaf) for leaf in leaves], spec, part)
         mark.masks, mark.is_complex = self.rule.risk is Risk.MASK, dense.is_complex()
         mark.mask_like = self.name == "log" and marks.is_mask_like(dense)
+        if self.forward is not None and counts_its_ties(op) and mark.kind == "nan":
+            self.forward.nan = mark
+        elif self.name == "div" and (first := self._first_order()) and first.nan:
+            mark.unread = [first.nan]
         mark.site = self._event(mark, operands)
         tracer.revise(mark.site, mark.kind)
         tracer.ledger.write(dense, mark)
@@ -189,7 +205,7 @@ class _Call:
             event.phase, node = "backward", engine.current_node()
             forward = self.tracer.derivatives.behind(node)
             if user_place(self.callers) is None and node is not None:
-                event.op = forward.op if forward and forward.op else _operator_of(node)
+                event.op = forward.op if forward and forward.op else places.operator_of_node(node)
                 inputs = forward.inputs() if forward else []
         if self.rule.form is Form.UNINITIALISED:
             event.op = "empty"
@@ -200,6 +216,9 @@ class _Call:
             own = [] if self.rule.form is Form.CONSTANT else self._inputs(operands)
             event.rows = advice.input_rows(inputs or own)
             event.why = advice.why(event.phase, event.op, mark.kind, inputs or own)
+            if self.tracer.keeps_culprits and (mark.kind == "nan" or not event.literal):
+                given = self.args, self.kwargs, inputs or own, self.old_values
+                event.culprit = _culprit(self.op, *given)
             if any(isinstance(leaf, float) and math.isnan(leaf) for leaf in mark.leaves):
                 event.why = "it was given a Python number that is NaN, perhaps from `.item()`"
         return event
@@ -254,6 +273,18 @@ class _Call:
         return self.name.startswith("foreach_")
 
 
+def _culprit(op: Any, args: Any, kwargs: Any, inputs: Any, old: dict[int, Tensor]) -> Culprit:
+    """With copies of the operands as they were before the call."""
+    copies = dict(old)
+
+    def copy(value: Tensor) -> Tensor:
+        if id(value) not in copies:
+            copies[id(value)] = value.detach().clone()
+        return copies[id(value)]
+
+    return Culprit(op, *pytree.tree_map_only(Tensor, copy, (args, kwargs, inputs)))
+
+
 def _is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and can_be_non_finite(value)
 
@@ -264,9 +295,3 @@ def _floating(values: Any) -> list[Tensor]:
 
 def _picked(args: Sequence[Any], index: int) -> tuple[Any, ...]:
     return tuple(arg[index] if isinstance(arg, list | tuple) else arg for arg in args)
-
-
-def _operator_of(node: Any) -> str:
-    """`log_softmax` for `LogSoftmaxBackward0`."""
-    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
-    return public_name(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower())

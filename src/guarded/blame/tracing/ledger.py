@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from guarded.anomaly.events import Label, Scene
 from guarded.blame import marks
-from guarded.blame.finding import Rows
+from guarded.blame.finding import Culprit, Rows
 from guarded.blame.marks import Lead, Mark
+from guarded.blame.tracing.events import Label, Scene
 
 # A tensor that stays non-finite and is updated on each step would keep a history without end.
 _EPOCHS_REMEMBERED = 2
@@ -54,6 +54,7 @@ class Read:
     label: Label | None
     scene: Scene = dataclasses.field(default_factory=Scene)
     rows: Rows = ()
+    culprit: Culprit | None = None
 
 
 class Ledger:

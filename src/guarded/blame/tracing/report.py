@@ -5,11 +5,12 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from guarded.anomaly.events import Event, Scene
-from guarded.anomaly.ledger import Read, writers
-from guarded.blame import advice, faults, marks
+from guarded.blame import advice, marks
 from guarded.blame.finding import Finding, Rows
 from guarded.blame.marks import Birth, Mark
+from guarded.blame.origin import failure
+from guarded.blame.tracing.events import Event, Scene
+from guarded.blame.tracing.ledger import Read, writers
 
 
 def fault_behind(mark: Mark, reached: str, epoch: int) -> Finding:
@@ -17,7 +18,7 @@ def fault_behind(mark: Mark, reached: str, epoch: int) -> Finding:
     try:
         return _describe(marks.find_birth(mark, writers), reached, epoch)
     except Exception as error:
-        return faults.failure(error, "outside", mark.kind, reached)
+        return failure(error, "outside", mark.kind, reached)
 
 
 def _describe(birth: Birth, reached: str, epoch: int) -> Finding:
@@ -54,6 +55,7 @@ def _describe(birth: Birth, reached: str, epoch: int) -> Finding:
         seen=[*rows, *_path_row(birth.path[start:])],
         reached=reached,
         why=why,
+        culprit=site.culprit,
         caveat="the forward ran outside detect_anomaly" if unplaced else None,
         **fields,
     )

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from guarded.anomaly.events import Label
-from guarded.anomaly.ledger import Ledger
 from guarded.blame import marks, names
+from guarded.blame.tracing.events import Event, Label, Scene
+from guarded.blame.tracing.ledger import Ledger
+from guarded.blame.tracing.tracer import Tracer
+from guarded.blame.tracing.variables import user_place
 from guarded.compiler import frames
-from guarded.compiler.dispatch import dense_parts
+from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.compiler.private import pytree
 
 
@@ -92,3 +94,21 @@ class Buffers:
 
 def _dense(value: Any) -> list[Tensor]:
     return [] if nn.parameter.is_lazy(value) else dense_parts(value)
+
+
+class ModelTracer(Tracer):
+    """For code that runs as the user wrote it, so that the stack tells the line and the module."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names = ModuleNames(self.ledger)
+
+    def scene(self, callers: Callers) -> Scene:
+        for frame in callers.modules():
+            module = frames.uncompiled(frames.module_of(frame))
+            if (name := self.names.of(module)) is not None:
+                return Scene(user_place(callers), name, type(module).__name__)
+        return Scene(user_place(callers))
+
+    def revise(self, event: Event, kind: str) -> None:
+        event.in_forward = event.scene.module is not None

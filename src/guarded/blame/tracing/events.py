@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, NamedTuple
 
-from guarded.blame.finding import Rows
+from guarded.blame.finding import Culprit, Rows
 from guarded.records.program import Place
 
 
@@ -34,3 +34,4 @@ class Event:
     why: str | None = None
     in_forward: bool = True  # False for code around the model, as an optimizer or a data loader
     literal: bool = False  # it wrote a non-finite number that it was given
+    culprit: Culprit | None = None

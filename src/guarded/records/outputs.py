@@ -1,8 +1,10 @@
 """Find the tensors in what a call is given, and in what it returns."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,3 +41,15 @@ def tensors_of_result(result: Any) -> list[Tensor]:
     if found or isinstance(result, torch.nn.Module):
         return found
     return tensors_in(list(getattr(result, "__dict__", {}).values()))
+
+
+def holds_a_nan(result: Any, depth: int = 0) -> bool:
+    """Among its Python numbers and NumPy arrays, which are on the host already."""
+    if isinstance(result, float | np.floating | np.ndarray):
+        return np.asarray(result).dtype.kind == "f" and bool(np.isnan(result).any())
+    items = result.values() if isinstance(result, Mapping) else result
+    if depth >= _DEEPEST or not isinstance(result, list | tuple | Mapping):
+        return False
+    return any(
+        math.isnan(item) if type(item) is float else holds_a_nan(item, depth + 1) for item in items
+    )

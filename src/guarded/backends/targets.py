@@ -1,0 +1,16 @@
+"""Follow the calls of all that is compiled with guarded, whether or not Dynamo finds a graph."""
+
+from typing import Any
+
+from guarded.backends import Backend
+from guarded.compiler import frames, targets
+from guarded.runtime import calls, unguarded
+
+
+def _follow(context: Any, compiled: Any) -> None:
+    frames.add_hook(context, calls.END_OF_CALL)
+    unguarded.expect_graphs(compiled)
+
+
+targets.on_compile(Backend, _follow)
+unguarded.warn_if_switched_off()

@@ -1,0 +1,134 @@
+"""Undo what a second run of the user's code changes."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from guarded.compiler import dispatch, private
+from guarded.compiler.dispatch import dense_parts
+
+_DEEPEST = 4  # objects within the attributes of a module or an argument
+_LONGEST = 10_000  # a longer container is data, such as a vocabulary
+_SHARED = ("builtins", "logging", "threading", "queue", "concurrent", "guarded", "torch")
+
+Counter = tuple[dict[Any, Any], Any, int]  # where it is held, its key, and a value
+
+
+class Journal(contextlib.ExitStack):
+    """Notes things before they change, and puts them back when it is left."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[int, Any] = {}
+        self._changes: list[Callable[[], bool]] = []
+        self._numbers: list[tuple[dict[Any, Any], Any, int]] = []
+        self._streams: list[tuple[Any, bytes]] = []
+        self.written: set[int] = set()  # keys of storages
+        self.callback(random.setstate, random.getstate())
+        self.callback(np.random.set_state, np.random.get_state())
+
+    def note_tensor(self, value: Tensor) -> None:
+        """It is about to be written. Autograd must not see that either, if it has saved it."""
+        for dense in dense_parts(value):
+            self.written.add(private.storage_key(dense))
+            version = None if dense.is_inference() else private.version_of(dense)
+            self.callback(_put_back, dense, dense.clone(), version)
+
+    def note_generator(self, generator: torch.Generator) -> None:
+        self.callback(generator.set_state, generator.get_state())
+
+    def note_object(self, value: Any, depth: int = 0) -> Callable[[], bool]:
+        """Its attributes or items, and theirs. Returns a test of whether they have changed."""
+        start = len(self._changes)
+        self._note(value, depth)
+        changes = self._changes[start:]
+        return lambda: any(has_changed() for has_changed in changes)
+
+    def counters(self) -> list[Counter]:
+        """The integers that have changed, each with its value from one such change earlier."""
+        found = ((owner, key, old, owner.get(key)) for owner, key, old in self._numbers)
+        return [
+            (o, key, 2 * old - new) for o, key, old, new in found if type(new) is int and new != old
+        ]
+
+    def has_drawn(self) -> bool:
+        """From a generator of Python's or NumPy's that a noted object holds."""
+        return any(pickle.dumps(stream.__getstate__()) != state for stream, state in self._streams)
+
+    def set_back(self, counters: Iterable[Counter]) -> None:
+        for owner, key, value in counters:
+            self.callback(owner.__setitem__, key, owner.get(key))
+            owner[key] = value
+
+    def note_containers_of(self, owner: Any) -> None:
+        """Its attributes and their lists and dicts. Its other objects may serve other threads."""
+        inside = [] if owner is None else [vars(owner)]
+        for _ in range(_DEEPEST):
+            plain = (value for value in inside if type(value) is list or isinstance(value, dict))
+            inside = [item for value in plain for item in self._note_container(value)]
+
+    def _note(self, value: Any, depth: int) -> None:
+        if id(value) in self._seen or depth > _DEEPEST:
+            return
+        self._seen[id(value)] = value
+        inside: list[Any] = []
+        if isinstance(value, Tensor):
+            if value.is_leaf and value.requires_grad:
+                self.callback(setattr, value, "grad", value.grad)
+        elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+            self._note_stream(value)
+        elif isinstance(value, tuple):
+            inside = list(value)
+        elif type(value) is list or isinstance(value, dict):
+            inside = self._note_container(value)
+        elif isinstance(value, nn.Module) or not (callable(value) or _is_shared(value)):
+            inside = self._note_container(vars(value)) if hasattr(value, "__dict__") else []
+        for item in inside:
+            if not isinstance(item, nn.Module):  # each is noted when it is called
+                self._note(item, depth + 1)
+
+    def _note_stream(self, stream: Any) -> None:
+        if isinstance(stream, np.random.Generator):
+            stream = stream.bit_generator
+        if not isinstance(stream, random.SystemRandom):  # which has no state
+            self._streams.append((stream, pickle.dumps(state := stream.__getstate__())))
+            self.callback(stream.__setstate__, state)
+
+    def _note_container(self, container: Any) -> list[Any]:
+        if len(container) > _LONGEST:
+            return []
+
+        def contents() -> list[Any]:
+            return list(container.values() if isinstance(container, dict) else container)
+
+        def has_changed() -> bool:
+            return list(map(id, contents())) != list(map(id, before))
+
+        def put_back() -> None:
+            if has_changed():
+                container.clear()
+                container.extend(before) if type(container) is list else container.update(items)
+
+        before, items = contents(), list(container.items()) if isinstance(container, dict) else []
+        self._changes.append(has_changed)
+        self._numbers += [(container, key, item) for key, item in items if type(item) is int]
+        self.callback(put_back)
+        return before
+
+
+def _is_shared(value: Any) -> bool:
+    """Whether other threads may be using it: to put it back could undo what they did."""
+    return type(value).__module__.partition(".")[0] in _SHARED
+
+
+def _put_back(value: Tensor, before: Tensor, version: int | None) -> None:
+    with dispatch.unobserved(), torch.inference_mode(version is None):
+        value.detach().copy_(before)
+    if version is not None:
+        dispatch.set_versions([value], [version])

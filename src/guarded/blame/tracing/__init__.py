@@ -1,0 +1,1 @@
+"""Follow non-finite values through eager operators, as they run."""

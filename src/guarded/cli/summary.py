@@ -1,0 +1,91 @@
+"""The summary with which `guarded run --protect` ends."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import guarded
+from guarded.cli.remarks import remark
+from guarded.fault import Fault, short_path
+from guarded.optim.protection import ProtectedOptimizer
+from guarded.optim.zero import Partitions
+from guarded.ranks import current_rank
+from guarded.runlog.lines import path_of_rank
+
+_NO_STEP = "0: no torch.optim.Optimizer stepped in this process, so no weight was protected in it"
+_NO_COVERAGE = "none: the script compiled nothing"
+
+
+@dataclasses.dataclass
+class _Counts:
+    steps: int = 0
+    skipped: int = 0
+    last_fault: Fault | None = None
+    alerts: list[guarded.Alert] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Tally:
+    fault_dir: str | None
+    has_compiled: Callable[[], bool]
+    rank: int = dataclasses.field(default_factory=current_rank)
+    logs: dict[str, None] = dataclasses.field(default_factory=dict)
+    counts: dict[str, _Counts] = dataclasses.field(default_factory=dict)  # by optimizer
+
+    def begin(self, log: str | None) -> None:
+        self.rank = current_rank()  # by the end, the process group is gone
+        if not (self.rank or self.has_compiled()):
+            remark(
+                "the script has compiled nothing, so no operator is probed. Its weights are "
+                "protected all the same. For probes, add `model = torch.compile(model)`"
+            )
+        if log is not None:
+            self.logs[path_of_rank(log, self.rank)] = None
+
+    def add(self, protected: ProtectedOptimizer) -> None:
+        size = sum(p.numel() for group in protected.param_groups for p in group["params"])
+        kind = type(protected.optimizer)
+        name = f"{'DeepSpeed' if kind is Partitions else kind.__name__}, {size:,} weights"
+        steps, skipped = protected._in_this_process()
+        if steps:
+            counts = self.counts.setdefault(name, _Counts())
+            counts.steps += steps
+            counts.skipped += skipped
+            counts.last_fault = protected.last_fault or counts.last_fault
+            counts.alerts += protected.alerts
+
+    def show(self) -> None:
+        """Ranks take their steps together, so only the first and one with a fault speak."""
+        faults = [counts.last_fault for counts in self.counts.values() if counts.last_fault]
+        if self.rank and not any(fault.rank == self.rank for fault in faults):
+            return
+        rows = [] if self.counts else [("steps", _NO_STEP)]
+        for name, counts in self.counts.items():
+            steps = "1 step" if counts.steps == 1 else f"{counts.steps} steps"
+            rows.append(("steps", f"{steps}, {counts.skipped} skipped ({name})"))
+            if (fault := counts.last_fault) is not None:
+                where = f", at {short_path(fault.file)}:{fault.line}" if fault.file else ""
+                rows.append(("last skip", str(fault).partition("\n")[0] + where))
+            if counts.alerts:
+                first = str(counts.alerts[0]).partition("\n")[0]
+                rows.append(("alerts", f"{len(counts.alerts)}; the first: {first}"))
+        rows.append(
+            (
+                "coverage",
+                str(guarded.coverage()) if self.has_compiled() else _NO_COVERAGE,
+            )
+        )
+        rows.append(("files", "\n".join(self._files()) or "none; see --run-log and --fault-dir"))
+        lines = [f"guarded: summary{f' of rank {self.rank}' if self.rank else ''}"]
+        for label, text in rows:
+            lines.append(f"  {label:<10} " + text.replace("\n", "\n" + " " * 13))
+        sys.stderr.write("\n".join(lines) + "\n")
+
+    def _files(self) -> list[str]:
+        files = [f"{short_path(log)} (open it with `guarded report`)" for log in self.logs]
+        if self.fault_dir is not None and os.path.isdir(self.fault_dir):
+            saved = sorted(Path(self.fault_dir).glob(f"*-rank{self.rank}.guarded"))
+            files += [f"{short_path(str(file))} (open it with `guarded replay`)" for file in saved]
+        return files

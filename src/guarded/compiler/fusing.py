@@ -1,0 +1,34 @@
+"""Keep a probe from leading Inductor into a fusion that gives wrong results.
+
+To fuse two loops on a CPU, Inductor may work out anew what one of them reads. Before torch 2.14 it
+then forgets which of those buffers have been written in place, and may run the reader inside the
+loop of a scatter that is not finished. A probe is one more loop to fuse, so it can set that off.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._inductor.dependencies import StarDep, WeakDep
+from torch._inductor.scheduler import SchedulerNode
+
+
+@contextlib.contextmanager
+def mindful_of_writes() -> Iterator[None]:
+    recompute = SchedulerNode.recompute_size_and_body
+
+    @functools.wraps(recompute)
+    def recompute_and_remember(node: Any, *args: Any, **kwargs: Any) -> None:
+        waits = [read for read in node.read_writes.reads if isinstance(read, StarDep | WeakDep)]
+        recompute(node, *args, **kwargs)
+        found = functools.reduce(type(node.read_writes).with_read, waits, node.read_writes)
+        node.set_read_writes(found.rename(node.mutation_renames))
+
+    if torch.__version__ < "2.14":
+        SchedulerNode.recompute_size_and_body = recompute_and_remember  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        SchedulerNode.recompute_size_and_body = recompute  # type: ignore[method-assign]

@@ -1,0 +1,1 @@
+"""What the guard costs: `guarded.benchmark`, and the instruments behind it."""

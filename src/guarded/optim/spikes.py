@@ -1,0 +1,172 @@
+"""The spike rule: whether a finite gradient norm is far outside the run's recent ones.
+
+Like the rest of `rule.py`, it is a function of tensors that the host never reads. A step only
+compares its norm with a limit. The medians behind the limit are taken again every few steps.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from guarded.optim.sharing import constant
+from guarded.passes.readings import widest_dtype
+
+PERIOD = 8  # steps from one limit to the next
+
+_MOST_STEPS = 65536  # in a window
+_ENOUGH_NORMS, _FEWEST_NORMS = 32, 8
+_WITHOUT_A_SPREAD = 100.0  # times the common norm is a spike
+_NO_LIMIT = 1e38  # finite, so that a healthy step's row is
+_COMMON = 0.2  # norms that this share of all steps reach are usual, as those of one task of four
+_SIGMAS_IN_A_CHANGE = 0.954  # the median distance between two draws from a normal distribution
+
+
+@dataclasses.dataclass(frozen=True)
+class Spikes:
+    """When `protect` takes a finite step for a spike, and skips it.
+
+    Args:
+        window: how many recent steps say what gradient norm is usual, and how much it varies.
+        threshold: a spike's norm is this many standard deviations above the usual one, in logs.
+        min_ratio: it is also this many times the usual norm, however steady the run is.
+        patience: how many spikes in a row are skipped. The next is taken as the new level.
+        warmup: no spike is skipped in this many first steps. By default 32, or half the window
+            if that is less.
+
+    >>> weight = torch.nn.Parameter(torch.zeros(1))
+    >>> optimizer = guarded.protect(torch.optim.SGD([weight]), spikes=guarded.Spikes(window=16))
+    >>> for size in [1.0] * 20 + [50.0]:
+    ...     weight.grad = torch.tensor([size])
+    ...     optimizer.step()
+    >>> optimizer.last_fault.kind, optimizer.stats.skipped
+    ('spike', 1)
+    """
+
+    __module__ = "guarded"
+
+    window: int = 128
+    threshold: float = 6.0
+    min_ratio: float = 2.0
+    patience: int = 4
+    warmup: int | None = None
+
+    def __post_init__(self) -> None:
+        _require_whole("window", self.window, 4, _MOST_STEPS)
+        _require_whole("patience", self.patience, 1, _MOST_STEPS)
+        if self.warmup is not None:
+            _require_whole("warmup", self.warmup, 0, 2**53)
+        for name, least in (("threshold", 0), ("min_ratio", 1)):
+            value = getattr(self, name)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not (is_number and least < value < math.inf):
+                raise ValueError(f"{name} must be a finite number above {least}, not {value!r}")
+
+
+def _require_whole(name: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+
+
+class History(NamedTuple):
+    """What the rule carries from step to step. All but `norms` are vectors of one."""
+
+    norms: Tensor  # oldest first, skipped steps too; 0 or NaN where a step had no finite norm
+    limit: Tensor  # above which a norm is a spike
+    level: Tensor  # the usual norm
+    spread: Tensor  # the standard deviation of its logarithm
+    above: Tensor  # steps in a row that were above the limit, whether skipped or not
+
+
+FIGURES = History._fields[1:]  # a step's row ends with them
+
+
+class Rule:
+    def __init__(self, options: Spikes, skipping: list[bool], device: torch.device) -> None:
+        """`skipping` says which of a step's flags a spike raises."""
+        self.options = options
+        self._enough = min(_ENOUGH_NORMS, options.window // 2)
+        self._warmup = self._enough if options.warmup is None else options.warmup
+        self._enough = max(2, min(self._enough, self._warmup))
+        self._recent = 2 * options.patience + 1  # so a burst that is skipped is not their median
+        self._length = max(options.window, self._recent)
+        self._device, self._dtype = device, widest_dtype(device)
+        self._zero = constant([0.0], self._dtype, device)
+        self._patience = constant([options.patience * s for s in skipping], self._dtype, device)
+
+    def judge(
+        self, history: History, total: Tensor, steps: Tensor | None
+    ) -> tuple[Tensor, History]:
+        """The flags that this norm raises, and the history with it.
+
+        With `steps`, the number so far, the limit is renewed first.
+        """
+        if steps is not None:
+            history = self._renewed(history, steps)
+        norm = torch.addcmul(total, total, self._zero)  # Inf becomes NaN, which is above nothing
+        is_above = norm > history.limit
+        above = torch.addcmul(is_above, is_above, history.above)
+        flags = is_above * (above <= self._patience)
+        return flags, History(torch.cat([history.norms, norm]), *history[1:-1], above)
+
+    def is_due(self, history: History) -> bool:
+        """Whether to renew the limit, which also cuts the norms back to the window."""
+        return history.norms.shape[0] >= self._length + PERIOD
+
+    def _renewed(self, history: History, steps: Tensor) -> History:
+        options, norms = self.options, history.norms[-self._length :]
+        norms = norms.masked_fill(norms != norms, 0)
+        window = norms[-options.window :]
+        middle, count = _ranked(window, window > 0, 0.5)
+        # The median of the last few steps follows a rise long before that of the window does.
+        level = torch.maximum(middle, norms[-self._recent :].sort().values[options.patience])
+        # From changes, since distances from the median would take a trend or a new level for noise.
+        lag = min(PERIOD, self._enough // 2)
+        changes = (window[lag:] / window[:-lag]).log().abs()
+        spread = _ranked(changes, changes < math.inf, 0.5)[0] / _SIGMAS_IN_A_CHANGE
+        common = torch.maximum(level, _ranked(window, window > 0, _COMMON)[0])
+        limit = torch.maximum(
+            level * (spread * options.threshold).exp(), common * options.min_ratio
+        )
+        # Where most steps have no gradient, as under a hinge loss, the spread is not known.
+        limit = torch.maximum(limit, (count < self._enough) * common * _WITHOUT_A_SPREAD)
+        limit = limit.masked_fill(count < min(self._enough, _FEWEST_NORMS), _NO_LIMIT)
+        limit = limit.masked_fill(steps < self._warmup, _NO_LIMIT).clamp(max=_NO_LIMIT)
+        return History(norms, limit, level, spread, history.above)
+
+    def loaded(self, saved: dict[str, Any] | None) -> History:
+        """From what `to_save` returned, maybe with other options. Without it, an empty one."""
+        if saved is None:  # timed so that a limit is due at the end of the warm-up
+            saved = {**dict.fromkeys(FIGURES, 0), "limit": _NO_LIMIT}
+            saved.update(norms=[], since=-self._warmup % PERIOD)
+        length = self._length + min(int(saved["since"]), PERIOD)
+        parts = ([0.0] * length + saved["norms"])[-length:], *([saved[name]] for name in FIGURES)
+        return History(*(constant(part, self._dtype, self._device) for part in parts))
+
+    def to_save(self, history: History) -> dict[str, Any]:
+        """Plain numbers, whose shapes a distributed checkpoint does not have to know. It waits."""
+        norms, *figures = (part.cpu().tolist() for part in history)
+        return {
+            "norms": [norm if norm > 0 else 0.0 for norm in norms],
+            "since": len(norms) - self._length,  # steps, since the limit was renewed
+            **{name: value for name, [value] in zip(FIGURES, figures, strict=True)},
+        }
+
+
+def require_saved(saved: Any) -> None:
+    fits = isinstance(saved, dict) and isinstance(saved.get("norms"), list)
+    numbers = [*map(saved.get, ("since", *FIGURES)), *saved["norms"]] if fits else [None]
+    if not all(isinstance(n, int | float) and 0 <= n < math.inf for n in numbers):
+        raise ValueError(f"the history of spikes in this state_dict is damaged: {saved!r:.200}")
+
+
+def _ranked(values: Tensor, known: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """The value that this share of the `known` ones exceeds, and their number. None is negative.
+
+    torch's `nanmedian` either makes the host wait or is refused in deterministic mode.
+    """
+    count = known.sum(0, keepdim=True)
+    descending = values.masked_fill(known == 0, 0).sort(descending=True).values
+    return descending.gather(0, (count * share).long()), count

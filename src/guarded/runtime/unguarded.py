@@ -1,0 +1,138 @@
+"""Say so when something was compiled with guarded, and no guarded graph runs for it."""
+
+import atexit
+import functools
+import inspect
+import os
+import sys
+import warnings
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guarded.compiler import dispatch, frames, targets
+from guarded.records.outputs import tensors_in, tensors_of_result
+from guarded.records.verdict import LAZY_DEVICES
+from guarded.runtime import coverage
+
+_ON_A_LAZY_DEVICE = (
+    "torch.compile cannot trace tensors on a lazy device; export the model and use "
+    "guarded.instrument"
+)
+_ONLY_TORCHS = (
+    "torch.compile does not look into torch's own modules from there; give it the model itself, "
+    "as in torch.compile(model), and wrap the result in DDP"
+)
+_GIVEN_UP = (
+    "torch.compile runs a function eagerly if a loop in it breaks the graph, past its recompile "
+    "limit, and for good after a torch.func transform over it; see TORCH_LOGS=graph_breaks, raise "
+    "torch._dynamo.config.recompile_limit, or transform the uncompiled function"
+)
+_OTHER_METHOD = (
+    "torch.compile(model) compiles only model(...), and its other methods call the uncompiled "
+    'model; write model.{0} = torch.compile(model.{0}, backend="guarded")'
+)
+_RUN_THE_MODEL = ("generate", "sample", "predict", "encode", "decode")  # other than `forward`
+
+_warned: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Dynamo's contexts, one for each compile
+_is_awaited = False  # something has been compiled, and has not been called
+
+
+def expect_graphs(compiled: Any) -> None:
+    """`compiled` has just come from torch.compile."""
+    global _is_awaited
+    _is_awaited = True
+    for name in _RUN_THE_MODEL if isinstance(compiled, nn.Module) else ():
+        if inspect.ismethod(getattr(compiled, name, None)):
+            _warn_at_first_call(compiled, name)
+
+
+def after_call_with_no_graph(frame: FrameType) -> None:
+    global _is_awaited
+    _is_awaited = False
+    context = frame.f_locals["self"]
+    if context in _warned or sys.exc_info()[1] is not None or frames.is_asked_to_run_eagerly():
+        return
+    target, args, kwargs = dispatch.call_in(frame)
+    given, result = tensors_in([*args, *kwargs.values()]), frames.result_of(frame)
+    if result is not frames.UNKNOWN and not _may_have_computed(given, result):
+        return
+    _warned.add(context)
+    module = targets.module_behind(target)
+    if any(value.device.type in LAZY_DEVICES for value in given):
+        reason = _ON_A_LAZY_DEVICE
+    elif (switch := frames.switch_against_compiling()) is not None:
+        reason = f"{switch} keeps torch.compile from compiling it"
+    elif isinstance(module, nn.RNNBase):
+        reason = "torch.compile does not trace recurrent layers; use guarded.watch on them"
+    elif module is not None and _is_all_torchs(module) and not coverage.was_probed(module):
+        reason = _ONLY_TORCHS
+    elif frames.has_left_out_a_checkpoint():
+        reason = coverage.CHECKPOINTED
+    else:
+        reason = _GIVEN_UP
+    _warn("a compiled function ran eagerly, so this call was not guarded", module, reason)
+
+
+def _may_have_computed(given: list[Tensor], result: Any) -> bool:
+    """Not if it only handed its arguments back. A whole step returns a number, or nothing."""
+    made = set(map(id, tensors_of_result(result)))
+    if made:
+        return not made.issubset(map(id, given))
+    return (result is None or type(result) is float) and frames.has_given_up()
+
+
+def warn_if_switched_off() -> None:
+    """Such a variable may be left over from debugging, and Dynamo then tells a backend nothing."""
+    for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
+        if os.environ.get(name) == "1":
+            message = f"guarded: {name}=1 turns torch.compile off, so no graph is guarded; unset it"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+@atexit.register
+def warn_if_nothing_ran() -> None:
+    global _is_awaited
+    if _is_awaited and not coverage.noted and getattr(sys, "last_value", None) is None:
+        _is_awaited = False
+        cure = _OTHER_METHOD.format("forward")
+        message = f"guarded: nothing was guarded: what was compiled was not called. {cure}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def forget() -> None:
+    global _is_awaited
+    _is_awaited = False
+
+
+def _warn_at_first_call(wrapper: nn.Module, name: str) -> None:
+    model, attributes = frames.uncompiled(wrapper), vars(wrapper)
+    original = getattr(model, name)
+
+    @functools.wraps(original, updated=())
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or attributes.pop(name, None) is None:
+            return original(*args, **kwargs)
+        now = getattr(model, name)  # the user may have compiled it since
+        is_guarded = hasattr(now, "get_compiler_config") or frames.outermost_compiled_call()
+        given = tensors_in([*args, *kwargs.values()])
+        is_text = name in ("encode", "decode") and not any(map(Tensor.is_floating_point, given))
+        if not (is_guarded or is_text or any(map(targets.is_compiled, model.modules()))):
+            cure = _OTHER_METHOD.format("forward" if name == "generate" else name)
+            _warn(f"{name}() runs eagerly, so it is not guarded", model, cure)
+        return now(*args, **kwargs)
+
+    attributes[name] = method
+
+
+def _is_all_torchs(model: nn.Module) -> bool:
+    return all(type(module).__module__.startswith("torch.") for module in model.modules())
+
+
+def _warn(what: str, module: nn.Module | None, reason: str) -> None:
+    forget()
+    coverage.note_no_graph(None if module is None else frames.uncompiled(module), reason)
+    warnings.warn(f"guarded: {what}: {reason}", RuntimeWarning, stacklevel=1)

@@ -1,0 +1,113 @@
+"""Without `protect`, too, a fault has the step and the micro-batch of the user's loop."""
+
+import pytest
+import torch
+from support import compiled
+from torch import nn
+
+import guarded
+
+
+def numbers(bad, *, make=torch.optim.AdamW, to_none=True, whole=False):
+    model, faults = nn.Linear(4, 1), []
+    optimizer = make(model.parameters(), lr=0.1)
+
+    def loss(x):
+        return model(x).square().mean()
+
+    def step(x):
+        loss(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    forward, step = (compiled(f, on_fault=faults.append) for f in (loss, step))
+    for number in range(5):
+        batches = {k: torch.full((2, 4), torch.nan if (number, k) == bad else 1.0) for k in "e012"}
+        with torch.no_grad():
+            forward(batches["e"])
+        for micro in "0" if whole else "012":
+            step(batches[micro]) if whole else forward(batches[micro]).backward()
+        if not whole:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=to_none)
+    guarded.check()
+    return faults[0].step, faults[0].microbatch
+
+
+@pytest.mark.parametrize(
+    ("bad", "wanted"), [((3, "2"), (3, 2)), ((0, "1"), (0, 1)), ((2, "e"), (2, 0))]
+)
+@pytest.mark.parametrize("to_none", [True, False])
+def test_with_accumulation_and_evaluation(bad, wanted, to_none, delivery):
+    assert numbers(bad, to_none=to_none) == wanted
+
+
+def test_with_a_fused_optimizer():
+    assert numbers((3, "1"), make=lambda p, lr: torch.optim.AdamW(p, lr, fused=True)) == (3, 1)
+
+
+@pytest.mark.parametrize("protected", [False, True])
+def test_with_a_whole_step_in_one_function(protected):
+    if protected:
+        model = nn.Linear(4, 1)
+        optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
+
+        def step(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step = compiled(step)
+        for number in range(5):
+            step(torch.full((2, 4), torch.nan if number == 3 else 1.0))
+        assert (optimizer.last_fault.step, optimizer.last_fault.microbatch) == (3, 0)
+    else:
+        assert numbers((3, "0"), make=torch.optim.SGD, whole=True) == (3, 0)
+
+
+@pytest.mark.parametrize("before", [0, 2])
+@pytest.mark.parametrize("after", [0, 3])
+def test_an_evaluation_goes_on_counting_after_a_resume(before, after, delivery):
+    model, faults = nn.Linear(4, 1), []
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
+    forward = compiled(model, on_fault=faults.append)
+
+    def train(steps):
+        for _ in range(steps):
+            forward(torch.ones(2, 4)).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    train(before)
+    state = optimizer.state_dict()
+    optimizer.load_state_dict({**state, "guarded": {**state["guarded"], "steps": 100}})
+    train(after)
+    with torch.no_grad():
+        forward(torch.ones(2, 4))
+        forward(torch.full((2, 4), torch.nan))
+    train(1)
+    guarded.check()
+    assert [fault.step for fault in faults] == [100 + after]
+
+
+def test_a_teacher_has_the_numbers_of_its_student(delivery):
+    faults, student = [], nn.Linear(4, 1)
+    teacher, forward = (compiled(m, on_fault=faults.append) for m in (nn.Linear(4, 1), student))
+    optimizer = torch.optim.AdamW(student.parameters())
+    for step in range(4):
+        for microbatch in range(2):
+            with torch.no_grad():
+                teacher(torch.full((2, 4), torch.nan if (step, microbatch) == (3, 1) else 1.0))
+            forward(torch.ones(2, 4)).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    guarded.check()
+    assert [(fault.step, fault.microbatch) for fault in faults] == [(3, 1)]
+
+
+def test_a_registered_model_that_has_resumed_lends_its_count_to_no_other():
+    guarded.register(other := nn.Linear(1, 1))
+    optimizer = guarded.protect(torch.optim.SGD(other.parameters()))
+    state = optimizer.state_dict()
+    optimizer.load_state_dict({**state, "guarded": {**state["guarded"], "steps": 100}})
+    assert numbers((3, "1")) == (3, 1)
