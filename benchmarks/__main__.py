@@ -11,6 +11,7 @@ import torch
 from benchmarks import chart, plan, results, schedule, tables, workloads
 from benchmarks.job import Job
 from benchmarks.variants import VARIANTS
+from guarded.cli.bench import builder_of
 
 _BUDGETS = {"cpu": 2400, "cuda": 450}
 _MODES = {"default": None, "reduce-overhead": "reduce-overhead"}
@@ -59,7 +60,7 @@ def _jobs(arguments: argparse.Namespace) -> list[Job]:
             raise ValueError(f"--{name} must be positive")
     chosen = arguments.workloads
     if arguments.model:
-        workloads.builder_of(arguments.model)
+        builder_of(arguments.model)
         chosen = [*(chosen or ()), arguments.model]
     variants = tuple(dict.fromkeys(["plain", *(arguments.variants or VARIANTS)]))
     template = Job("", "", variants, device, arguments.size or device, arguments.inner)

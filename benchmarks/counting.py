@@ -1,7 +1,5 @@
 """What a step costs besides time: memory, host reads and kernels."""
 
-import contextlib
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,39 +9,22 @@ from torch.profiler import ProfilerActivity, profile
 
 import guarded
 from benchmarks.workloads import Workload
+from guarded.measuring import memory
 from guarded.testing import held_back
 
-_LATE_BY = 2  # steps
 _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize")
 _NO_KERNEL = ("empty", "empty_like", "empty_strided", "detach", "item", "is_nonzero", "result_type")
 
 
 def peak_bytes(step: Callable[[], Any], workload: Workload, device: str, late: bool = False) -> int:
-    """The most tensor memory alive at once, with the model and the batch.
-
-    `late` holds the verdicts of a CPU back. Those of a GPU are late by nature.
-    """
-    workload.model.zero_grad()
     guarded.reset()  # what earlier steps left behind must not count as freed by these
+    return memory.peak_bytes(step, workload.model, workload.inputs, device, late)
+
+
+def release_memory(device: str) -> None:
+    """Leave the GPU's memory to the other workers."""
     if device == "cuda":
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        for _ in range(_LATE_BY + 2):
-            step()
-        peak = torch.cuda.max_memory_allocated() - before
-        guarded.check()
-        return workload.resident_bytes() + peak
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        with held_back(_LATE_BY) if late else contextlib.nullcontext() as clock:
-            for _ in range(_LATE_BY + 2 if late else 2):
-                step()
-                if clock:
-                    clock.tick()
-        guarded.check()
-        workload.model.zero_grad()
-    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return workload.resident_bytes() + max(itertools.accumulate(changes))
+        torch.cuda.empty_cache()
 
 
 def reads_and_kernels(step: Callable[[], Any], device: str, generated: int) -> dict[str, int]:
@@ -64,7 +45,7 @@ def reads_and_kernels(step: Callable[[], Any], device: str, generated: int) -> d
             "kernels": sum(not e.is_user_annotation for e in on_device),
             "graphs": sum(e.name.startswith("cudaGraphLaunch") for e in events),
         }
-    with held_back(_LATE_BY) as clock, profile(activities=[ProfilerActivity.CPU]) as recorded:
+    with held_back(memory.LATE_BY) as clock, profile(activities=[ProfilerActivity.CPU]) as recorded:
         step()
     guarded.check()
     events = recorded.events()

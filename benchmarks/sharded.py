@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import guarded
-from benchmarks.timing import median_with_interval
+from guarded.measuring.timing import median_with_interval
 
 CLIPS = {
     "torch": nn.utils.clip_grad_norm_,

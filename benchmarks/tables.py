@@ -29,6 +29,7 @@ _COLUMNS = (
     ("parameters", "parameters", ","),
     ("ms", "ms", ".3f"),
     ("ratio", "ratio [95%]", ".3f"),
+    ("mean_ratio", "in total", ".3f"),
     ("pairs", "pairs", ""),
     ("per_call_us", "µs per graph call", ".1f"),
     ("per_unit_us", "µs", ".1f"),

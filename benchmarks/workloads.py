@@ -2,19 +2,16 @@
 
 import contextlib
 import dataclasses
-import importlib
-import importlib.util
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from benchmarks import models
 from benchmarks.job import Job
+from guarded.cli.bench import built_by
 
 
 def _own_loss(output: Any) -> Tensor:
@@ -63,10 +60,6 @@ class Workload:
                 return call(*args, **kwargs)
 
         return train if self.model.training else infer
-
-    def resident_bytes(self) -> int:
-        held = (*self.model.parameters(), *self.model.buffers(), *tree_leaves(self.inputs))
-        return sum(value.nbytes for value in held if isinstance(value, Tensor))
 
     def blocks(self) -> nn.ModuleList:
         lists = [module for module in self.model.modules() if isinstance(module, nn.ModuleList)]
@@ -150,37 +143,10 @@ WORKLOADS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _import_file(file: str) -> Any:
-    """As a real module, since Dynamo imports by name the modules that it traces."""
-    path = Path(file).resolve(strict=True)
-    sys.path.append(str(path.parent))  # for what it imports from beside itself
-    spec = importlib.util.spec_from_file_location("_benchmarked_model", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def builder_of(name: str) -> Callable[[], tuple[Any, ...]]:
-    """The user's function behind `file.py:function` or `module:function`."""
-    source, _, function = name.rpartition(":")
-    if not source:
-        raise ValueError(f"write file.py:function or module:function, not {name!r}")
-    names = vars(
-        _import_file(source) if source.endswith(".py") else importlib.import_module(source)
-    )
-    if not callable(names.get(function)):
-        raise ValueError(f"{source} has no function {function!r}")
-    return names[function]
-
-
 def load(job: Job) -> Workload:
     torch.manual_seed(0)
     if job.workload in WORKLOADS:
         build, *sizes = WORKLOADS[job.workload]
         return build(*sizes[SIZES.index(job.size)]).on(job.device)
-    parts = builder_of(job.workload)()
-    if not (isinstance(parts, tuple) and len(parts) in (2, 3) and isinstance(parts[0], nn.Module)):
-        raise TypeError(
-            f"{job.workload} must return (model, inputs) or (model, inputs, loss_function)"
-        )
-    return Workload(*parts).on(job.device)
+    model, inputs, loss = built_by(job.workload)
+    return Workload(model, inputs, loss or _own_loss).on(job.device)

@@ -2,10 +2,11 @@
 
 import time
 
-from benchmarks import timing, workloads
+from benchmarks import workloads
 from benchmarks.job import Job, Line
 from benchmarks.variants import VARIANTS as ALL
 from benchmarks.variants import compiled_step, verify
+from guarded.measuring import timing
 
 VARIANTS = ("plain", "standard")
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 import guarded
-from benchmarks import timing, workloads
+from benchmarks import counting, workloads
 from benchmarks.job import Job, Line
 from benchmarks.variants import compiled_step
+from guarded.measuring import timing
 
 VARIANTS = ("forward", "backward")
 _GAINS = {"forward": -1.0, "backward": 0.0}
@@ -34,7 +35,7 @@ def run(job: Job, line: Line) -> None:
     contender = timing.Contender("healthy", compiled_step(workload, job, "standard"))
     timing.warm_up(contender, job.device)
     workload.model.zero_grad()
-    timing.release_memory(job.device)
+    counting.release_memory(job.device)
     line.await_turn()
     healthy = statistics.median(timing.seconds_per_step(contender, 1, job.device) for _ in range(7))
     for phase in job.variants:

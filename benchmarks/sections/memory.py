@@ -1,8 +1,9 @@
 """Peak memory with blocks compiled one by one, where the inputs kept for replay are activations."""
 
-from benchmarks import counting, timing, workloads
+from benchmarks import counting, workloads
 from benchmarks.job import Job, Line
 from benchmarks.variants import compiler, verify
+from guarded.measuring import timing
 
 VARIANTS = ("plain", "standard")
 
@@ -19,7 +20,7 @@ def run(job: Job, line: Line) -> None:
             timing.warm_up(timing.Contender(name, step), job.device)
             workload.model.zero_grad()
             entered[name] = step, workload
-        timing.release_memory(job.device)
+        counting.release_memory(job.device)
     if "plain" not in entered:
         return
     line.await_turn()

@@ -10,18 +10,19 @@ from typing import Any
 import torch
 
 import guarded
-from benchmarks import counting, timing, workloads
+from benchmarks import counting, workloads
 from benchmarks.job import Job, Line
 from benchmarks.variants import compiled_step, compiler
+from guarded.measuring import timing
 
-_ORDER = ("stock", "again", "bare", "guard", "protected", "late", "reuse_norm")
+_ORDER = ("stock", "again", "bare", "guard", "protected", "spikes", "late", "reuse_norm")
 _WITH_FUSED = ("stock", "again", "bare", "protected", "reuse_norm")
 _WHOLE = ("stock", "guard", "protected")
 VARIANTS = {
     "optimizer": _WITH_FUSED,
     "routes": ("stock", "protected", "late"),
     "protect": _WITH_FUSED,
-    "default": _WHOLE,
+    "default": (*_WHOLE, "spikes"),
     "blocks": _WHOLE,
     "captured": _WHOLE,
 }
@@ -35,7 +36,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "Adafactor": torch.optim.Adafactor,
     "Muon": torch.optim.Muon,
 }
-_PROTECTED = ("protected", "late", "reuse_norm")
+_PROTECTED = ("protected", "spikes", "late", "reuse_norm")
 _COMPILE = ("stock", "protected")  # the others run the same code
 _MAX_NORM = 1e-3  # so that every step is clipped: a CPU saves work on one that is not
 
@@ -61,7 +62,7 @@ def run(job: Job, line: Line) -> None:
         workload = dataclasses.replace(source, model=copy.deepcopy(source.model)).on(job.device)
         level = "standard" if name in (*_PROTECTED, "guard") else None
         backward = _backward(workload, job, level)
-        optimizer, update = _updater(name, list(workload.model.parameters()), job)
+        optimizer, update = _updater(name, workload.model, job)
         if alone:
             contender = timing.Contender(name, update, before=backward)
         else:
@@ -79,7 +80,7 @@ def run(job: Job, line: Line) -> None:
             with line.attempt(name):
                 line.require_time_to_compile()
                 enter(name)
-            timing.release_memory(job.device)
+            counting.release_memory(job.device)
     if "stock" not in parts:
         return
     seconds = line.await_turn()
@@ -88,7 +89,9 @@ def run(job: Job, line: Line) -> None:
             with line.attempt(name):
                 enter(name)
 
-    times = timing.race([parts[name][0] for name in _ORDER if name in parts], seconds, line)
+    times = timing.race(
+        [parts[name][0] for name in _ORDER if name in parts], seconds, job.device, line.fail
+    )
     count = sum(parameter.numel() for parameter in source.model.parameters())
     for name, measures in times.items():
         line.report(name, parameters=count, **measures)
@@ -112,7 +115,8 @@ def _backward(workload: workloads.Workload, job: Job, level: str | None) -> Call
     return workload.stepper(workload.model, job)
 
 
-def _updater(name: str, parameters: list[torch.nn.Parameter], job: Job) -> tuple[Any, Any]:
+def _updater(name: str, model: torch.nn.Module, job: Job) -> tuple[Any, Any]:
+    parameters = list(model.parameters())
     make = functools.partial(torch.optim.AdamW, fused=True, capturable=job.section == "captured")
     if job.section in ("routes", "default"):
         make = OPTIMIZERS[job.workload if job.section == "routes" else "AdamW"]
@@ -121,7 +125,8 @@ def _updater(name: str, parameters: list[torch.nn.Parameter], job: Job) -> tuple
     # The batch never changes. A real learning rate would fit it, and bring denormal gradients.
     optimizer: Any = make(parameters, lr=1e-7)
     if name in _PROTECTED:
-        optimizer = guarded.protect(optimizer, max_norm=_MAX_NORM, reuse_norm=name == "reuse_norm")
+        more = {"spikes": True, "model": model} if name == "spikes" else {}
+        optimizer = guarded.protect(optimizer, _MAX_NORM, reuse_norm=name == "reuse_norm", **more)
     if name not in ("stock", "guard"):
         return optimizer, optimizer.step
 

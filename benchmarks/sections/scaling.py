@@ -8,9 +8,10 @@ import time
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks import timing, workloads
+from benchmarks import counting, workloads
 from benchmarks.job import Job, Line
 from benchmarks.variants import compiled_step, verify
+from guarded.measuring import timing
 from guarded.passes.plan import Ends, plan_probes
 from guarded.passes.probes import insert_fused
 
@@ -47,11 +48,11 @@ def run(job: Job, line: Line) -> None:
             line.require_time_to_compile()
             timing.warm_up(contender, job.device)
         workload.model.zero_grad()
-        timing.release_memory(job.device)
+        counting.release_memory(job.device)
         entered[name] = workload, pair
     seconds = line.await_turn() / len(entered)
     for name, (workload, pair) in entered.items():
-        if measures := timing.race(pair, seconds, line).get(name):
+        if measures := timing.race(pair, seconds, job.device, line.fail).get(name):
             verify("standard", pair[1].step, workload)
             if job.workload == "layers":
                 unit, count = "layer", len(workload.blocks())

@@ -4,9 +4,10 @@ import functools
 
 from torch._inductor import metrics
 
-from benchmarks import counting, timing, workloads
+from benchmarks import counting, workloads
 from benchmarks.job import Job, Line
 from benchmarks.variants import LEVELS, VARIANTS, applies, verify
+from guarded.measuring import timing
 
 _PEERS_RUN_EVERY = 4  # they differ by tens of per cent, which few pairs resolve
 
@@ -31,11 +32,11 @@ def run(job: Job, line: Line) -> None:
                 generated[name] = metrics.generated_kernel_count - before
             contenders.append(contender)
         workload.model.zero_grad()
-        timing.release_memory(job.device)
+        counting.release_memory(job.device)
         if "plain" not in generated:
             return
 
-    times = timing.race(contenders, line.await_turn(), line)
+    times = timing.race(contenders, line.await_turn(), job.device, line.fail)
     contenders = [contender for contender in contenders if contender.name in times]
     for name, measures in times.items():
         line.report(name, **measures)
