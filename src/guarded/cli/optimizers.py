@@ -107,8 +107,7 @@ class Adopted(ProtectedOptimizer):
         self.has_loaded_counts = "guarded" in state_dict
         if not self.has_loaded_counts:  # then reports go on from the optimizer's own count
             counts = (state.get("step", 0) for state in self.state.values() if type(state) is dict)
-            steps = int(max(counts, default=0))
-            self._set_counts({"steps": steps, "skipped": 0, "skipped_in_a_row": 0})
+            self._count_from(int(max(counts, default=0)))
 
 
 class _Engine(ProtectedOptimizer):

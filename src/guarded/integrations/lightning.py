@@ -158,8 +158,7 @@ class GuardedCallback(Callback):
                     options.pop("run_log", None)  # a log tells of one optimizer
                 protected = guarded.protect(optimizer, model=pl_module, scaler=scaler, **options)
                 if trainer.global_step:  # which counts the steps of all optimizers
-                    steps = trainer.global_step // len(trainer.optimizers)
-                    protected._set_counts({**protected._counts(), "steps": steps})
+                    protected._count_from(trainer.global_step // len(trainer.optimizers))
             self._protected[optimizer] = protected
             if pl_module.automatic_optimization:
                 protected._in_a_trainer()

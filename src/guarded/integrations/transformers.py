@@ -188,7 +188,7 @@ class GuardedTrainer(Trainer):
         if os.path.isfile(path := os.path.join(checkpoint, _COUNTS_FILE)):
             protected._set_counts(torch.load(path, weights_only=True))
         else:  # it is from a plain Trainer
-            protected._set_counts({**protected._counts(), "steps": self.state.global_step})
+            protected._count_from(self.state.global_step)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)

@@ -291,6 +291,10 @@ class ProtectedOptimizer(Optimizer):
         self._stepper.ledger.load(*(int(counts[name]) for name in _COUNTS))
         self._stepper.ledger.decider.load_history(counts.get(_HISTORY))
 
+    def _count_from(self, steps: int) -> None:
+        """After a checkpoint that was made without guarded, and so holds no counts."""
+        self._set_counts({**self._counts(), "steps": steps})
+
 
 class _Prepared(ProtectedOptimizer):
     """For an optimizer that accelerate has wrapped already. The protection goes inside its wrapper,

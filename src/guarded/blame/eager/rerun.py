@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from guarded.blame import draws, marks, places
 from guarded.blame.eager.restoring import Counter, Journal
-from guarded.blame.eager.stretch import is_a_loss
+from guarded.blame.eager.stretch import may_be_a_loss
 from guarded.blame.finding import Finding
 from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable
@@ -50,7 +50,7 @@ class _AtCollective(NotReplayable):
         users = (frame for frame in callers if places.is_user_file(frame.f_code.co_filename))
         held = (value for frame in users for value in frames.variables_of(frame).values())
         return sorted(
-            filter(is_a_loss, held), key=lambda value: -dispatch.node_number(value.grad_fn)
+            filter(may_be_a_loss, held), key=lambda value: -dispatch.node_number(value.grad_fn)
         )
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from guarded.blame import marks
-from guarded.blame.eager.stretch import callers, is_a_loss
+from guarded.blame.eager.stretch import callers, may_be_a_loss
 from guarded.compiler import frames
 from guarded.records.outputs import tensors_in
 from guarded.records.program import Place
@@ -64,7 +64,7 @@ def likeliest_line() -> tuple[Place, str] | None:
         done = [s for s in _statements(scope.body) if s.lines.start <= frame.f_lineno]
         lines = {name: s.lines.start for s in done for name in s.writes if name in variables}
         codes = {name: _worst(variables[name]) for name in lines}
-        losses = [name for name in lines if is_a_loss(variables[name])]
+        losses = [name for name in lines if may_be_a_loss(variables[name])]
         if any(codes.values()):
             name = min(lines, key=lambda name: (-codes[name], lines[name]))
             what = "a NaN" if codes[name] == marks.NAN else "an Inf"

@@ -131,7 +131,7 @@ def modules() -> list[nn.Module]:
     return list(found.values())
 
 
-def is_a_loss(value: Any) -> bool:
+def may_be_a_loss(value: Any) -> bool:
     return type(value) is Tensor and value.grad_fn is not None and value.numel() == 1
 
 
