@@ -105,6 +105,26 @@ def test_a_teacher_has_the_numbers_of_its_student(delivery):
     assert [(fault.step, fault.microbatch) for fault in faults] == [(3, 1)]
 
 
+@pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.RMSprop])
+@pytest.mark.parametrize("bad", [(2,), (1, 2), (3,)])
+def test_a_protected_step_counts_though_it_leaves_no_trace(bad, make, to_none, delivery):
+    """Neither a fused kernel nor a skip marks the weights, and the gradients are cleared late."""
+    faults, student = [], nn.Linear(4, 1)
+    teacher, forward = compiled(nn.Linear(4, 1), on_fault=faults.append), compiled(student)
+    optimizer = guarded.protect(make(student.parameters()))
+    for step in range(4):
+        x = torch.full((2, 4), torch.nan if step in bad else 1.0)
+        with torch.no_grad():
+            target = teacher(x)
+        optimizer.zero_grad(set_to_none=to_none)
+        (forward(x) - target).square().mean().backward()
+        optimizer.step()
+    guarded.check()
+    assert [(fault.step, fault.microbatch) for fault in faults] == [(step, 0) for step in bad]
+    assert optimizer.stats.skipped == len(bad)
+
+
 def test_a_registered_model_that_has_resumed_lends_its_count_to_no_other():
     guarded.register(other := nn.Linear(1, 1))
     optimizer = guarded.protect(torch.optim.SGD(other.parameters()))

@@ -43,26 +43,27 @@ latest = Step(0, threading.get_ident(), [])  # a recomputation may run on one of
 _numbers = itertools.count()
 _turns: collections.deque[_Turn] = collections.deque(maxlen=4096)
 _last_turn = WeakIdKeyDictionary()  # by weight
+_unstepped: set[int] = set()  # the ids of those that no protected step has updated since
 _ahead = WeakIdKeyDictionary()  # by a protected optimizer's holdings: its count, less ours
 
 
 def restart() -> None:
-    global _numbers, latest, _turns, _last_turn
+    global _numbers, latest, _turns, _last_turn, _unstepped
     _numbers, latest = itertools.count(), Step(0, threading.get_ident(), [])
-    thread.step = None
+    thread.step, _unstepped = None, set()
     _turns, _last_turn = collections.deque(maxlen=_turns.maxlen), WeakIdKeyDictionary()
 
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
     """For steps that are not the user's: afterwards, theirs go on as if these had not run."""
-    global _numbers, latest, _turns, _last_turn
-    before = _numbers, latest, thread.step, _turns, _last_turn
+    global _numbers, latest, _turns, _last_turn, _unstepped
+    before = _numbers, latest, thread.step, _turns, _last_turn, _unstepped
     restart()
     try:
         yield
     finally:
-        _numbers, latest, thread.step, _turns, _last_turn = before
+        _numbers, latest, thread.step, _turns, _last_turn, _unstepped = before
 
 
 def current() -> Step:
@@ -80,7 +81,7 @@ def note_backward(forward: int, weight: Tensor, was_cleared: bool) -> None:
     last, version = _last_turn.get(weight), version_of(weight)
     if last is None:
         place = 0, 0
-    elif was_cleared or version != last.version:
+    elif was_cleared or version != last.version or id(weight) not in _unstepped:
         place = last.step + 1, 0
     else:
         place = last.step, last.microbatch + (forward != last.forward)
@@ -88,6 +89,12 @@ def note_backward(forward: int, weight: Tensor, was_cleared: bool) -> None:
         _Turn, (forward, weakref.ref(weight), version, *place)
     )
     _turns.append(turn)
+    _unstepped.add(id(weight))
+
+
+def note_step(ids: frozenset[int]) -> None:
+    """Of a protected optimizer. Neither its fused kernel nor a skip changes a weight's version."""
+    _unstepped.difference_update(_unstepped & ids)
 
 
 def count_from(holdings: Any, step: int) -> None:
@@ -139,7 +146,11 @@ def _turn_after(forward: int, own: set[int], trains: bool) -> _Turn | None:
     turn = next((turn for turn in turns if turn.forward > forward), None)
     if turn is None and turns and (weight := turns[-1].weight()) is not None:
         last = turns[-1]
-        if weight.grad is None or version_of(weight) != last.version:
+        if (
+            weight.grad is None
+            or version_of(weight) != last.version
+            or id(weight) not in _unstepped
+        ):
             return last._replace(step=last.step + 1, microbatch=0)
         turn = last._replace(microbatch=last.microbatch + 1)
     return turn if turn is None or trains else turn._replace(microbatch=0)
