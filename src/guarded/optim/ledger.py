@@ -106,7 +106,7 @@ class Ledger:
 
     def add(self, decision: Decision) -> None:
         self.decider.commit(decision)
-        steps.note_step(self.holdings.ids)
+        steps.unstepped -= steps.unstepped & self.holdings.ids
         self.monitor.steps += 1
         if self.monitor.steps >= self.monitor.due:
             self.monitor.after_update(decision)

@@ -43,27 +43,29 @@ latest = Step(0, threading.get_ident(), [])  # a recomputation may run on one of
 _numbers = itertools.count()
 _turns: collections.deque[_Turn] = collections.deque(maxlen=4096)
 _last_turn = WeakIdKeyDictionary()  # by weight
-_unstepped: set[int] = set()  # the ids of those that no protected step has updated since
+# The ids of those weights, until a protected step takes its own out: neither its fused kernel nor
+# a skip changes a weight's version.
+unstepped: set[int] = set()
 _ahead = WeakIdKeyDictionary()  # by a protected optimizer's holdings: its count, less ours
 
 
 def restart() -> None:
-    global _numbers, latest, _turns, _last_turn, _unstepped
+    global _numbers, latest, _turns, _last_turn, unstepped
     _numbers, latest = itertools.count(), Step(0, threading.get_ident(), [])
-    thread.step, _unstepped = None, set()
+    thread.step, unstepped = None, set()
     _turns, _last_turn = collections.deque(maxlen=_turns.maxlen), WeakIdKeyDictionary()
 
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
     """For steps that are not the user's: afterwards, theirs go on as if these had not run."""
-    global _numbers, latest, _turns, _last_turn, _unstepped
-    before = _numbers, latest, thread.step, _turns, _last_turn, _unstepped
+    global _numbers, latest, _turns, _last_turn, unstepped
+    before = _numbers, latest, thread.step, _turns, _last_turn, unstepped
     restart()
     try:
         yield
     finally:
-        _numbers, latest, thread.step, _turns, _last_turn, _unstepped = before
+        _numbers, latest, thread.step, _turns, _last_turn, unstepped = before
 
 
 def current() -> Step:
@@ -81,7 +83,7 @@ def note_backward(forward: int, weight: Tensor, was_cleared: bool) -> None:
     last, version = _last_turn.get(weight), version_of(weight)
     if last is None:
         place = 0, 0
-    elif was_cleared or version != last.version or id(weight) not in _unstepped:
+    elif was_cleared or version != last.version or id(weight) not in unstepped:
         place = last.step + 1, 0
     else:
         place = last.step, last.microbatch + (forward != last.forward)
@@ -89,12 +91,7 @@ def note_backward(forward: int, weight: Tensor, was_cleared: bool) -> None:
         _Turn, (forward, weakref.ref(weight), version, *place)
     )
     _turns.append(turn)
-    _unstepped.add(id(weight))
-
-
-def note_step(ids: frozenset[int]) -> None:
-    """Of a protected optimizer. Neither its fused kernel nor a skip changes a weight's version."""
-    _unstepped.difference_update(_unstepped & ids)
+    unstepped.add(id(weight))
 
 
 def count_from(holdings: Any, step: int) -> None:
@@ -146,11 +143,7 @@ def _turn_after(forward: int, own: set[int], trains: bool) -> _Turn | None:
     turn = next((turn for turn in turns if turn.forward > forward), None)
     if turn is None and turns and (weight := turns[-1].weight()) is not None:
         last = turns[-1]
-        if (
-            weight.grad is None
-            or version_of(weight) != last.version
-            or id(weight) not in _unstepped
-        ):
+        if weight.grad is None or version_of(weight) != last.version or id(weight) not in unstepped:
             return last._replace(step=last.step + 1, microbatch=0)
         turn = last._replace(microbatch=last.microbatch + 1)
     return turn if turn is None or trains else turn._replace(microbatch=0)
