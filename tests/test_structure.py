@@ -83,11 +83,8 @@ def test_a_private_name_is_noticed(source):
 
 def test_private_names_of_torch_stand_under_compiler_only():
     found = {n: private_names(t) for n, t in TREES.items() if not n.startswith("compiler.")}
-    found["integrations.lightning"] -= {
-        "_counts",
-        "_set_counts",
-        "_in_a_trainer",
-    }  # our optimizer's
-    found["integrations.transformers"] -= {"_counts", "_set_counts", "_in_a_trainer"}
+    of_our_optimizer = {"_counts", "_set_counts", "_count_from", "_in_a_trainer"}
+    found["integrations.lightning"] -= of_our_optimizer
+    found["integrations.transformers"] -= of_our_optimizer
     found["cli.summary"] -= {"_in_this_process"}
     assert {name: names for name, names in found.items() if names} == {}
