@@ -252,6 +252,8 @@ HARD = {
     4701: "a later graph's NaN lies in an element that is dropped",
     4781: "a graph with no probe that fired made it",
     10272: "eager code drops the Inf of a graph, and makes its own",
+    20327: "eager code makes a row of NaNs, where a result that it ignores has one",
+    23721: "an overflow passes through eager code into an argmax",
 }
 
 

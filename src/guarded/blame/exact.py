@@ -106,7 +106,9 @@ class _Search:
                 leads.append(Lead(mark, None, certain=overlaps and direct))
             elif mark.codes.max() <= here.max():
                 # Eager code may as well have dropped an Inf, as tanh does, and made its own fault.
-                is_alike = direct or bool(mark.codes.max() == marks.NAN)
+                # It may also have made NaNs in more elements than those that it was given.
+                has_more = aligned and bool((relevant > mark.codes).any())
+                is_alike = direct or (bool(mark.codes.max() == marks.NAN) and not has_more)
                 leads.append(Lead(mark, None, certain=overlaps and is_alike))
         return leads
 

@@ -99,7 +99,7 @@ class _Run(ModelTracer):
         self.journal, self.thread = Journal(), threading.get_ident()
         self.buffers: dict[tuple[nn.Module, str], Tensor] = {}  # of the modules that it has called
         self.spoilt: list[Tensor] = []  # buffers that it updates, and that were not finite before
-        self.hidden: list[Mark] = []  # NaNs that were turned into integers
+        self.hidden: list[Mark] = []  # values that were turned into integers
         self.were_bad: set[tuple[nn.Module, str]] = set()  # of the buffers
         self.has_drawn = False
         self.counters: list[Counter] = []  # that the call has moved on
@@ -153,7 +153,7 @@ class _Run(ModelTracer):
         result = super().__torch_dispatch__(op, types, args, kwargs)
         self.has_drawn |= _draws(op, args, kwargs)
         if not self.trains and name_of(op) in HIDE_A_NAN and _has_integers(result):
-            self.hidden += self._marks(args[:1], marks.NAN)
+            self.hidden += self._marks(args[:1])
         return result
 
     def revise(self, event: Event, kind: str) -> None:
@@ -169,12 +169,12 @@ class _Run(ModelTracer):
         yield from self._marks(losses)
         yield from self._marks(() if trained else results, marks.NAN)
         yield from self._marks(updated)
-        yield from reversed(self.hidden)
+        yield from (mark for mark in reversed(self.hidden) if mark.kind == "nan")
         if trained:
             yield from self._marks(self._gradients(losses or trained))
         # A loss outside the call may have met one of these.
         yield from self._marks(trained, marks.NAN)
-        for mark in self._marks(trained or results):
+        for mark in (*self._marks(trained or results), *reversed(self.hidden)):
             if not getattr(marks.find_birth(mark, writers).mark.site, "literal", True):
                 yield mark
 
