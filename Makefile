@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
 		$(VENV)/bin/python -m pytest -n auto --dist loadfile $(ARGS)
 
-# The slow real trainers. DeepSpeed builds an extension with the ninja of this environment.
+# The slow trainers and models. DeepSpeed builds an extension with the ninja of this environment.
 trainers: $(VENV)/.trainers
 	PATH="$(abspath $(VENV))/bin:$$PATH" OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
 		$(VENV)/bin/python -m pytest -m slow $(ARGS)

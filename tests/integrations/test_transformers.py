@@ -363,7 +363,10 @@ def checkpointed(kind):
 
 
 @pytest.mark.filterwarnings("error:guarded. torch.compile could not trace")
-@pytest.mark.parametrize(("kind", "reentrant"), [("llama", False), ("llama", True), ("t5", False)])
+@pytest.mark.parametrize(
+    ("kind", "reentrant"),
+    [("llama", False), ("llama", True), pytest.param("t5", False, marks=pytest.mark.slow)],
+)
 def test_layers_inside_gradient_checkpoints_are_probed(make, kind, reentrant):
     model, name = checkpointed(kind)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})

@@ -11,6 +11,10 @@ import guarded
 GENERATORS = [name for name, architecture in ARCHITECTURES.items() if architecture.generates]
 
 
+def cases(names, slow):
+    return [pytest.param(name, marks=pytest.mark.slow if name in slow else ()) for name in names]
+
+
 def compiles():
     """Frames, graphs and graph breaks since the last call."""
     found = counters["frames"]["total"], counters["stats"]["unique_graphs"]
@@ -41,7 +45,7 @@ def generate(model, architecture):
     return tokens
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", cases(ARCHITECTURES, slow={"mamba", "whisper", "clip"}))
 def test_training_is_unchanged_and_faults_are_blamed(name):
     architecture = ARCHITECTURES[name]
     plain, _, _ = with_trap(architecture)
@@ -64,7 +68,7 @@ def test_training_is_unchanged_and_faults_are_blamed(name):
     assert compiles() == (0, 0, 0)
 
 
-@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize("name", cases(GENERATORS, slow={"gpt2", "mixtral", "mamba", "whisper"}))
 def test_generation_is_unchanged_and_a_fault_is_blamed(name):
     architecture = ARCHITECTURES[name]
     plain, _, _ = with_trap(architecture)
