@@ -22,5 +22,15 @@ def fault_of(action):
     return caught.value.fault
 
 
+def logged_by(action, caplog):
+    """The report of a fault that skips no step of a protected run."""
+    caplog.clear()
+    action()
+    guarded.check()
+    (message,) = caplog.messages
+    assert message.startswith("No step was skipped for this: ")
+    return message
+
+
 def source_of(fault):
     return linecache.getline(fault.file, fault.line).strip()

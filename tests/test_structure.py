@@ -11,7 +11,7 @@ import guarded
 
 ROOT = Path(guarded.__file__).parent
 LAYERS = [
-    "fault options patching ranks",
+    "fault options patching ranks terminating",
     "compiler.private",
     "passes",
     "compiler",
@@ -19,7 +19,7 @@ LAYERS = [
     "blame",
     "faultfiles runlog",
     "runtime testing",
-    "health",
+    "health state",
     "backends anomaly traced watching recording",
     "optim",
     "measuring",
@@ -32,7 +32,7 @@ TREES = {
 }
 # Of Python itself, of other libraries, and of our own objects.
 NOT_TORCHS = {"_getframe", "_replace", "_fields", "_result", "_env", "_jt_dict", "_optimizer"}
-NOT_TORCHS |= {"_logger_connector", "_prepare"}
+NOT_TORCHS |= {"_logger_connector", "_prepare", "_results"}
 
 
 def module_named(dotted):
@@ -84,6 +84,7 @@ def test_a_private_name_is_noticed(source):
 def test_private_names_of_torch_stand_under_compiler_only():
     found = {n: private_names(t) for n, t in TREES.items() if not n.startswith("compiler.")}
     of_our_optimizer = {"_counts", "_set_counts", "_count_from", "_in_a_trainer"}
+    of_our_optimizer |= {"_was_skipped", "_keep_present_state"}
     found["integrations.lightning"] -= of_our_optimizer
     found["integrations.transformers"] -= of_our_optimizer
     found["cli.summary"] -= {"_in_this_process"}

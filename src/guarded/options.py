@@ -17,7 +17,7 @@ Compiler = Callable[..., Callable[..., Any]]  # takes a graph and its example in
 @dataclasses.dataclass(frozen=True)
 class Options:
     level: Level = "standard"
-    on_fault: str | Callable[[Fault], object] = "raise"
+    on_fault: str | Callable[[Fault], object] | None = None  # raise, unless a run is protected
     inner: str | Compiler = dataclasses.field(default="inductor", hash=False)
     replay_bytes: int | None = None
     loss_scaling: bool | None = None
@@ -36,7 +36,7 @@ class Options:
         require_one_of("loss_scaling", self.loss_scaling, (None, True, False))
         require_one_of("rerun", self.rerun, (True, False))
         require_one_of("uninitialised", self.uninitialised, (None, "nan", "zero"))
-        if not callable(self.on_fault) and self.on_fault not in ("raise", "warn"):
+        if not callable(self.on_fault) and self.on_fault not in (None, "raise", "warn"):
             raise ValueError(
                 f"on_fault must be 'raise', 'warn' or a callable, not {self.on_fault!r}; "
                 "to skip bad steps, use guarded.protect(optimizer)"

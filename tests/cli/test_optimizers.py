@@ -557,3 +557,61 @@ def test_a_group_that_is_added_in_the_middle_of_a_bad_step(run):
         optimizer.step()
     """
     assert run(script_of(NORM.format("", 4), ADAM, loop, FINITE), "--protect", "train.py") == 0
+
+
+def test_the_state_of_a_loss_module_is_taken_back(run, capsys, delivery):
+    script = """
+    class Centred(nn.Module):
+        def forward(self, y):
+            self.centre = 0.5 * self.centre + 0.5 * y.detach().mean()
+            return (y - self.centre).square().mean()
+
+    loss = Centred()  # after the optimizer, and in no way tied to it
+    loss.centre = torch.zeros(())
+    loss_of = lambda x: loss(model(x))
+    """
+    assert run(script_of(ADAM, script, LOOP), "--protect", "train.py") == 0
+    assert "5 steps, 1 skipped" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("way_back", ["p.data = self.state[p]['old']", "p -= self.state[p]['up']"])
+def test_an_optimizer_with_two_phases(run, run_plainly, capsys, way_back):
+    script = f"""
+    class SAM(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {{}})
+            self.base = torch.optim.SGD(self.param_groups, 0.1)
+
+        @torch.no_grad()
+        def first_step(self):
+            for p in self.param_groups[0]["params"]:
+                self.state[p].update(old=p.clone(), up=0.05 * p.grad)
+                p += self.state[p]["up"]
+            self.zero_grad()
+
+        @torch.no_grad()
+        def second_step(self):
+            for p in self.param_groups[0]["params"]:
+                {way_back}
+            self.base.step()
+            self.zero_grad()
+
+    optimizer = SAM(model.parameters())
+    for x in batches:
+        for phase in (optimizer.first_step, optimizer.second_step):
+            loss_of(x).backward()
+            phase()
+    """
+    run_plainly(script_of(script), "clean")
+    expected = result()
+    assert run(script_of(script), "--protect", "train.py") == 0
+    torch.testing.assert_close(result(), expected)
+    assert "through methods of its own" in capsys.readouterr().err
+
+
+def test_a_second_log_passes_over_a_file_of_the_users(run, capsys):
+    Path("run.2.jsonl").write_text("mine\n")
+    second = "first, optimizer = optimizer, torch.optim.SGD(model.parameters())"
+    assert run(script_of(ADAM, LOOP, second, LOOP), "--run-log", "run.jsonl", "train.py") == 0
+    assert "run.3.jsonl (open it" in capsys.readouterr().err
+    assert Path("run.2.jsonl").read_text() == "mine\n"

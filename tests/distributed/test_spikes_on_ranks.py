@@ -7,6 +7,7 @@ import torch
 from support import compiled
 from torch import nn
 from torch.distributed.algorithms.join import Join
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -77,3 +78,33 @@ def train_unevenly(rank):
 
 def test_under_join_the_rule_is_off_and_says_so(ranks):
     assert ranks[2].run(train_unevenly) == [(0, 1), (0, 1)]
+
+
+def train_on_short_batches_and_resume(rank, layout):
+    model = Net()
+    forward = fully_shard(model) if layout == "fsdp" else DistributedDataParallel(model)
+    skips = []
+
+    def train(optimizer, batches):
+        for rows, scale in batches:
+            optimizer.zero_grad()
+            (forward(torch.randn(rows, 4)) * scale).backward()
+            optimizer.step()
+            skips.append(int(optimizer.device_stats.skipped))
+
+    torch.manual_seed(rank)
+    old, new = (
+        guarded.protect(torch.optim.AdamW(model.parameters(), 1e-5), spikes=True) for _ in "ab"
+    )
+    train(old, [*[(64, 1)] * 40, (2, 16) if rank else (64, 1), (64, 16)])
+    weights, state = get_state_dict(forward, old)
+    set_state_dict(forward, new, model_state_dict=weights, optim_state_dict=state)
+    train(new, [(64, 1), (64, 1e4 if rank else 1)])
+    return skips[-4:], new.state_dict()["guarded"]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_ranks_agree_on_a_short_batch_and_on_the_limit_after_a_resume(ranks, layout):
+    first, second = ranks[2].run(train_on_short_batches_and_resume, layout)
+    assert first == second
+    assert (first[0], first[1]["steps"]) == ([0, 1, 0, 1], 43)

@@ -265,3 +265,34 @@ def test_a_second_fit_goes_on_counting():
     trainer.fit_loop.max_epochs = 2
     trainer.fit(model, batches(bad={2}))
     assert callback.protected_optimizers[0].last_fault.step == 8
+
+
+class Logging(Regression):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+        self.epochs = []
+
+    def training_step(self, batch):
+        self.seen += 1
+        loss = super().training_step(batch)
+        self.log("mean", loss, on_step=False, on_epoch=True)
+        self.log("worst", loss, on_step=True, on_epoch=True, reduce_fx="max")
+        return loss
+
+    def on_train_epoch_end(self):
+        logged = self.trainer.callback_metrics
+        self.epochs.append(
+            [float(self.seen), *(float(logged[k]) for k in ("loss", "mean", "worst"))]
+        )
+        self.seen.zero_()
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_skipped_step_stays_out_of_what_callbacks_watch(group, delivery):
+    options = {"max_epochs": 2, "accumulate_grad_batches": group}
+    stopping = pl.callbacks.EarlyStopping("mean", patience=9, check_on_train_epoch_end=True)
+    ours = fit(Logging(), batches(8, bad={0, 7}), guard(), stopping, **options)
+    left_out = {*range(group), *range(8 - group, 8)}
+    stock = fit(Logging(), batches(8, without=left_out), **options)
+    torch.testing.assert_close(ours.epochs, stock.epochs, rtol=1e-4, atol=0)

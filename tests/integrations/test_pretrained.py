@@ -126,3 +126,59 @@ def test_real_text_with_late_verdicts_is_silent_until_a_fault_is_planted(model, 
     assert (fault.step, fault.op, fault.module) == (5, "sqrt", "transformer.h.5.mlp.act"), fault
     assert "torch.sqrt" in source_of(fault)
     assert len([record for record in caplog.records if record.name == "guarded"]) == 1
+
+
+@pytest.mark.slow
+def test_distillation_on_inductor_loses_one_step_to_a_bad_batch_and_resumes(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    ids = tokenizer(topics["exceptions"] + topics["naming"], return_tensors="pt").input_ids
+    batches = list(ids[0, : 8 * 2 * 32].view(8, 2, 32))
+
+    def load():
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            "distilbert/distilgpt2", use_cache=False
+        ).eval()  # so that no dropout draws numbers for the bad batch
+
+    original = load().requires_grad_(False)
+    teacher = torch.compile(original, backend="guarded")
+
+    def begin():
+        student = load()
+        return student, guarded.protect(adam(student), 1.0, model=student, spikes=True)
+
+    def train(student, optimizer, batches, poisoned=()):
+        forward = torch.compile(student, backend="guarded")
+        with guarded.testing.held_back(2) as clock:
+            for step, rows in enumerate(batches):
+                embedded = original.transformer.wte(rows)
+                if step in poisoned:
+                    embedded[1, 5, 0] = torch.nan
+                with torch.no_grad():
+                    target = teacher(inputs_embeds=embedded).logits.softmax(-1)
+                optimizer.zero_grad()
+                out = forward(inputs_embeds=embedded, labels=rows)
+                distance = -(target * out.logits.log_softmax(-1)).sum(-1).mean()
+                guarded.probe_loss(out.loss + distance).backward()
+                optimizer.step()
+                clock.tick()
+            assert clock.waits <= 1  # in the first step
+            guarded.check()
+
+    student, optimizer = begin()
+    train(student, optimizer, [*batches[:3], batches[0], *batches[3:5]], poisoned={3})
+    fault = optimizer.last_fault
+    assert (fault.step, fault.phase, fault.samples) == (3, "input", (1,)), fault
+    torch.save([student.state_dict(), optimizer.state_dict()], tmp_path / "checkpoint.pt")
+
+    student, optimizer = begin()
+    for part, state in zip(
+        (student, optimizer), torch.load(tmp_path / "checkpoint.pt"), strict=True
+    ):
+        part.load_state_dict(state)
+    train(student, optimizer, batches[5:])
+    assert (optimizer.stats.steps, optimizer.stats.skipped) == (9, 1)
+
+    clean, optimizer = begin()
+    train(clean, optimizer, batches)
+    torch.testing.assert_close(student.state_dict(), clean.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(student.lm_head.weight, original.lm_head.weight)

@@ -72,7 +72,7 @@ def make(tmp_path):
 
 
 def logged(trainer, name):
-    return [row[name] for row in trainer.state.log_history if name in row and "loss" in row]
+    return [row[name] for row in trainer.state.log_history if name in row and "grad_norm" in row]
 
 
 def assert_same_weights(first, second):
@@ -119,7 +119,7 @@ def test_a_bad_step_is_skipped_logged_and_blamed(make, caplog, delay, max_grad_n
         result = trainer.train()
 
     assert_same_weights(trainer, reference)
-    assert [math.isnan(loss) for loss in logged(trainer, "loss")] == [False, True, False]
+    assert logged(trainer, "loss") == pytest.approx(logged(reference, "loss"), rel=1e-4)
     assert logged(trainer, "skipped_steps") == [0, 1, 1]
     assert {type(norm) for norm in logged(trainer, "grad_norm")} == {float}
     assert result.metrics["skipped_steps"] == 1
@@ -254,7 +254,7 @@ def test_as_a_mixin_with_a_loss_of_ones_own(make):
     trainer = make(Regression(), samples(3), Mine)
     trainer.train()
     assert logged(trainer, "skipped_steps") == [0, 1, 1]
-    assert logged(trainer, "loss")[1] == math.inf
+    assert len(logged(trainer, "loss")) == 2
 
 
 class Reads(TorchDispatchMode):
@@ -412,5 +412,23 @@ def test_train_loss_with_a_bad_step_and_a_short_last_one(make):
     arguments = {"gradient_accumulation_steps": 4}
     trainer = make(Regression(), samples(9, bad={4, 5, 6, 7}), arguments=arguments)
     result = trainer.train()
-    first, _, last = logged(trainer, "loss")
+    first, last = logged(trainer, "loss")
     assert result.training_loss == pytest.approx((first + last) / 2)
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_a_skipped_step_stays_out_of_the_logged_mean_and_of_a_teachers_state(make, delay):
+    class Distilling(GuardedTrainer):
+        def compute_loss(self, model, inputs, **options):
+            self.teacher(inputs["x"].log().view(4, 1))
+            return super().compute_loss(model, inputs, **options)
+
+    trainer = make(Regression(), samples(bad={1}), Distilling, {"logging_steps": 3})
+    trainer.teacher = torch.nn.BatchNorm1d(1, affine=False)
+    with held_back(delay):
+        trainer.train()
+    reference = make(Regression(), samples()[:1] + samples()[2:], transformers.Trainer)
+    reference.train()
+    each = logged(reference, "loss")
+    assert logged(trainer, "loss") == pytest.approx([sum(each[:2]) / 2, sum(each[2:]) / 3], 1e-4)
+    assert trainer.teacher.num_batches_tracked == 5

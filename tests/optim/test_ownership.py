@@ -215,13 +215,13 @@ def test_a_protected_optimizer_that_never_steps_hides_no_fault_from_a_bare_one()
 
 
 @pytest.mark.parametrize("clears", ["model", "optimizer"])
-def test_the_loss_of_an_eager_model_goes_with_its_gradients(clears):
+def test_the_loss_of_an_eager_model_goes_with_its_gradients(clears, caplog):
     model = nn.Linear(4, 1)
     optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 0.1))
-    with pytest.raises(guarded.NonFiniteError):  # noqa: PT012
-        guarded.probe_loss(model(GOOD[0]) + math.inf).backward()
-        (model if clears == "model" else optimizer).zero_grad()
-        guarded.check()
+    guarded.probe_loss(model(GOOD[0]) + math.inf).backward()
+    (model if clears == "model" else optimizer).zero_grad()
+    guarded.check()
+    assert "No step was skipped for this: Inf" in caplog.text
     guarded.probe_loss(model(GOOD[0])).backward()
     optimizer.step()
     loss = guarded.probe_loss(model(GOOD[0]) + math.inf)
@@ -288,11 +288,9 @@ def test_a_buffer_that_the_forward_replaces_is_mended(bad):
 
 
 @pytest.mark.parametrize(
-    "assigned",
-    [torch.tensor([0, -math.inf]), torch.ones(2).to_sparse(), torch.ones(1).expand(2)],
-    ids=["mask", "sparse", "expanded"],
+    "assigned", [torch.ones(2).to_sparse(), torch.ones(1).expand(2)], ids=["sparse", "expanded"]
 )
-def test_a_buffer_that_the_user_assigns_stays_as_it_is(assigned):
+def test_a_buffer_that_cannot_be_copied_stays_as_it_is(assigned):
     model = nn.Linear(4, 1)
     model.register_buffer("given", torch.zeros_like(assigned))
     optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model)

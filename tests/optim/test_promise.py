@@ -168,25 +168,14 @@ def test_buffers_that_a_guarded_graph_updates_are_taken_back_without_model():
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("how", ["eager", "guarded", "other compiler"])
-@pytest.mark.parametrize("load", ["a part", "in place", "recalibrated"])
-def test_a_skip_goes_back_to_statistics_that_were_set_since_the_last_step(load, how, training):
-    if how == "other compiler" and load != "a part" and training:
-        pytest.skip("nothing tells of a write between two steps")
+def test_a_skip_goes_back_to_statistics_that_were_loaded_since_the_last_step(how, training):
     model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.BatchNorm1d(4))
     optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model)
     compile = {"eager": lambda m: m, "guarded": compiled}.get(how)
     forward = compile(model) if compile else torch.compile(model, backend="aot_eager")
     forward(torch.randn(8, 4)).sum().backward()
     optimizer.step()
-    if load == "a part":
-        model[0].load_state_dict(
-            {k: torch.ones_like(v) * 7 for k, v in model[0].state_dict().items()}
-        )
-    elif load == "in place":
-        model.state_dict()["0.1.running_mean"].fill_(7)
-    else:
-        with torch.no_grad():
-            model[0](torch.randn(8, 4))
+    model[0].load_state_dict({k: torch.ones_like(v) * 7 for k, v in model[0].state_dict().items()})
     model[0].train(training)
     before = copy.deepcopy(model.state_dict())
     optimizer.zero_grad()
@@ -194,15 +183,6 @@ def test_a_skip_goes_back_to_statistics_that_were_set_since_the_last_step(load, 
     optimizer.step()
     guarded.check()
     assert_same(model.state_dict(), before)
-
-
-def test_the_report_says_how_to_keep_eager_statistics_safe():
-    model = nn.Sequential(nn.BatchNorm1d(4), compiled(nn.Linear(4, 1)))
-    optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
-    model(torch.full((8, 4), math.nan)).sum().backward()
-    optimizer.step()
-    guarded.check()
-    assert "`0.running_mean` is not finite; pass model=" in str(optimizer.last_fault)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import compiled, fault_of, source_of
+from support import compiled, fault_of, logged_by, source_of
 from torch import nn
 
 import guarded
@@ -157,7 +157,7 @@ def test_batch_norm_statistics_stay_clean(clock):
     assert_same(pickle.loads(pickle.dumps(model)), model)
 
 
-def test_faults_of_evaluation_and_of_other_models_skip_nobody(clock):
+def test_faults_of_evaluation_and_of_other_models_skip_nobody(clock, caplog):
     _, forward, optimizer = protected()
     other = compiled(Net())
 
@@ -172,7 +172,7 @@ def test_faults_of_evaluation_and_of_other_models_skip_nobody(clock):
     ):
         optimizer.zero_grad()
         forward(*batch(1)).backward()
-        assert fault_of(outsider).op == "sqrt"
+        assert "`sqrt`" in logged_by(outsider, caplog)
         optimizer.step()
     guarded.check()
     assert (optimizer.stats.steps, optimizer.stats.skipped) == (3, 0)
@@ -217,10 +217,10 @@ def test_gradients_that_the_user_repairs_are_applied(clock):
     assert optimizer.stats.skipped == 0
 
 
-def test_a_fault_that_is_thrown_away_unstepped_is_not_lost():
+def test_a_fault_that_is_thrown_away_unstepped_is_not_lost(caplog):
     _, forward, optimizer = protected()
     forward(*batch(0, 0.0)).backward()
-    assert fault_of(optimizer.zero_grad).op == "sqrt"
+    assert "`sqrt`" in logged_by(optimizer.zero_grad, caplog)
 
 
 def test_huge_gradients_are_clipped_not_skipped():
@@ -367,7 +367,7 @@ class TestAsAnOptimizer:
         saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         bare = torch.optim.AdamW(model.parameters())
         bare.load_state_dict(saved)
-        for state, counts in [(saved, (3, 2, 2)), (bare.state_dict(), (0, 0, 0))]:
+        for state, counts in [(saved, (3, 2, 2)), (bare.state_dict(), (1, 0, 0))]:
             resumed = protected()[2]
             resumed.load_state_dict(state)
             for stats in (resumed.stats, resumed.device_stats):
@@ -392,7 +392,7 @@ class TestAsAnOptimizer:
         assert (twin.stats.skipped, twin.max_norm) == (1, 0.1)
         assert twin.param_groups[0]["params"][0] is not model.first.weight
         reference = weakref.ref(optimizer)
-        del optimizer
+        del optimizer, twin
         gc.collect()
         assert reference() is None
         assert fault_of(lambda: forward(*batch(0, 0.0)).backward()).op == "sqrt"

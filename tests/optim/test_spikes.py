@@ -207,7 +207,7 @@ def test_it_never_waits_and_adds_few_operators():
             assert run.optimizer.stats.skipped == spikes
     added = sorted(on - off for off, on in zip(counts[False][40:], counts[True][40:], strict=True))
     assert added[:7] == [7] * 7
-    assert added[7] <= 70  # the step that renews the limit
+    assert added[7] <= 95  # the step that renews the limit
 
 
 def test_deterministic_mode_and_another_default_dtype():

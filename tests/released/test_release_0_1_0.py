@@ -51,12 +51,33 @@ def assert_resumes(model, optimizer, counts=(5, 2)):
 def test_pickled_objects():
     saved = pickle.loads((FOLDER / "objects.pickle").read_bytes())
     assert (saved["stats"].steps, saved["stats"].skipped) == (3, 1)
-    assert saved["backend"] == guarded.backend(inner="aot_eager", level="ops", ignore="teacher")
+    assert saved["backend"] == guarded.backend(
+        inner="aot_eager", level="ops", ignore="teacher", on_fault="raise"
+    )
     assert_resumes(saved["model"], saved["optimizer"])
     assert saved["optimizer"].last_fault.module == "2"  # which is still watched
     assert (
         fault_of(lambda: torch.compile(torch.log, backend=saved["backend"])(-batch())).op == "log"
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_model_that_was_saved_whole_runs_and_loses_its_hooks_when_it_is_protected():
+    model = pickle.loads((FOLDER / "model.pickle").read_bytes())
+    model.load_state_dict(model.state_dict())
+    torch.testing.assert_close(torch.jit.script(model)(batch()), model(batch()))
+    guarded.protect(torch.optim.SGD(model.parameters()), model=model)
+    assert b"guarded" not in pickle.dumps(model)
+
+
+def test_a_history_of_spikes():
+    """It was saved after 43 steps with a norm of 1."""
+    optimizer = pickle.loads((FOLDER / "spikes.pickle").read_bytes())
+    (weight,) = optimizer.param_groups[0]["params"]
+    for norm in (50.0, *[1.0] * 20, 50.0):
+        weight.grad = torch.tensor([norm])
+        optimizer.step()
+    assert (optimizer.stats.steps, optimizer.stats.skipped) == (65, 2)
 
 
 def test_a_state_dict():
@@ -77,7 +98,7 @@ def test_a_distributed_checkpoint(whole):
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
     if whole:
         optimizer.load_state_dict(wanted["whole"])
-    assert_resumes(model, optimizer, (5, 2) if whole else (2, 1))
+    assert_resumes(model, optimizer, (5, 2) if whole else (4, 1))
 
 
 def test_a_pickled_error():

@@ -65,7 +65,7 @@ def test_lines_are_strict_json_and_names_are_written_when_they_change(tmp_path):
     ]
 
 
-def test_a_fault_carries_its_source(tmp_path):
+def test_a_fault_carries_the_line_that_it_blames_and_no_other(tmp_path):
     (source := tmp_path / "model.py").write_text("one\ntwo\nthree\n")
     log = RunLog(path := tmp_path / "run.jsonl")
     fault = guarded.Fault(phase="forward", kind="nan", file=str(source), line=2)
@@ -73,7 +73,24 @@ def test_a_fault_carries_its_source(tmp_path):
     log.flush()
     [record] = records(path, "fault")
     assert record["fault"] == fault.to_dict()
-    assert record["sources"][0]["text"] == ["one", "two", "three"]
+    assert record["sources"][0]["text"] == ["two"]
+
+
+@pytest.mark.parametrize("text", ['{"text": "mine"}\n', '{"step": 1, "norms": [2.0]}\n'])
+def test_no_line_goes_into_a_file_of_the_users(tmp_path, text):
+    for name in ("run.1.jsonl", "taken.jsonl"):
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match="not a run log"):
+        RunLog(tmp_path / "taken.jsonl")
+    older, newer = RunLog(path := tmp_path / "run.jsonl"), RunLog(path)
+    path.write_text(text)
+    for log in (older, newer):
+        write_steps(log, [0])
+        log.flush()
+    assert steps_in(tmp_path / "run.2.jsonl") == [0]
+    assert {(tmp_path / f"{name}.jsonl").read_text() for name in ("run", "run.1", "taken")} == {
+        text
+    }
 
 
 def test_a_resumed_run_appends_even_after_half_a_line(tmp_path):

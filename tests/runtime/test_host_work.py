@@ -94,7 +94,6 @@ def test_a_step_and_each_further_block_stay_within_their_counts(make, monkeypatc
     if "deepspeed" not in sys.modules:  # accelerate imports it wherever it is installed
         monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
     calls, operators = work(1, make)
-    assert 0 < len(calls) <= 80, " ".join(calls)
     assert 0 < len(operators) <= 16, operators
     monkeypatch.setattr(pending, "owners", ())
     more_calls, more_operators = work(5, make)

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from ranks import Ranks
-from support import compiled, fault_of, source_of
+from support import compiled, fault_of, logged_by, source_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -326,11 +326,11 @@ def test_a_protected_optimizer_skips_though_its_own_gradients_are_finite(wrap, d
     assert same(*results)
 
 
-def test_the_optimizer_of_another_model_does_not_take_the_fault():
+def test_the_optimizer_of_another_model_does_not_take_the_fault(caplog):
     other = nn.Linear(1, 1)
     other(torch.ones(1)).backward()
     optimizer = guarded.protect(torch.optim.SGD(other.parameters()))
-    assert fault_of(lambda: Model()(0.0).backward()).kind == "nan"
+    assert "NaN" in logged_by(lambda: Model()(0.0).backward(), caplog)
     optimizer.step()
     assert optimizer.stats.skipped == 0
 

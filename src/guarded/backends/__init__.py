@@ -62,7 +62,9 @@ class Backend:
         _warn_of_eager_checkpoints()
         state, held = read_held(gm)
         arguments = [*read_arguments(gm, example_inputs), *state]
-        guard = Guard(ours, arguments, graph_break_of(gm), frames.resumed_at())
+        guard = Guard(
+            ours, arguments, graph_break_of(gm), frames.resumed_at(), frames.traced_modules()
+        )
         if settings is not None:
             compiled = inner.compile_with_inductor(gm, example_inputs, guard, settings)
         elif ours.inner_is_foreign:
@@ -109,7 +111,7 @@ default = Backend(Options())  # the entry point
 def backend(
     *misplaced: NoReturn,
     level: Level = "standard",
-    on_fault: str | Callable[[Fault], object] = "raise",
+    on_fault: str | Callable[[Fault], object] | None = None,
     inner: str | Compiler = "inductor",
     replay_bytes: int | None = None,
     loss_scaling: bool | None = None,
@@ -127,7 +129,8 @@ def backend(
     Args:
         level: how many probes: "ends", "standard" or "ops". All find the same faults; more
             probes narrow the blame where there is no replay.
-        on_fault: "raise", "warn", or a callable that takes the `Fault`.
+        on_fault: "raise", "warn", or a callable that takes the `Fault`. By default a fault is
+            raised, or only logged while a protected optimizer lives.
         inner: the compiler: the name or the callable of any torch.compile backend.
         replay_bytes: the most memory kept alive for replay; 0 turns replay off.
         loss_scaling: whether a scaler handles overflowing gradients. By default one is assumed

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import itertools
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.fx import GraphModule, Node
 
 from guarded.backends.running import run_backward, run_forward
@@ -45,6 +47,7 @@ class Guard:
     arguments: Sequence[Argument]
     graph_break: Sequence[Place] = ()
     resumed_at: Place | None = None
+    modules: Sequence["weakref.ref[nn.Module]"] = ()
 
     def __call__(
         self, gm: GraphModule, compile: inner.Compile, *, backward: bool, recycles_outputs: bool
@@ -77,6 +80,7 @@ class Guard:
             arguments=self.arguments,
             graph_break=self.graph_break,
             resumed_at=self.resumed_at,
+            modules=self.modules,
             recycles_outputs=recycles_outputs,
         )
         run = run_backward if record.backward else run_forward

@@ -70,8 +70,8 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
     memory = [] if call.captured else keep(program, inputs, step.bytes)
     if call.invocation is NOTHING_KEPT and (program.is_part or root is not module):
         invocations.keep(call, variables, program, cell[1])
-    if program.updated_buffers and pending.owners and (trains or engine.in_function_forward()):
-        pending.before_update(state, program.updated_buffers)
+    if pending.owners and key not in pending.introduced and not call.captured:
+        pending.introduce(key, program, state, call.root)
     to_sample = list(inputs) if trains and sampling.requests else None
 
     try:

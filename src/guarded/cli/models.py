@@ -6,12 +6,14 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
 from guarded.blame.names import register
 from guarded.cli.remarks import remark
 from guarded.compiler import frames, parallel
 from guarded.optim import layouts
+from guarded.optim.settings import as_one
 
 RANKS = {
     "copies": "every rank trains a copy of one model",
@@ -19,11 +21,12 @@ RANKS = {
     "alone": "each rank trains a model of its own",
 }
 
+_MOST_WEIGHTS = 2**22  # elements
+
 _homes = WeakIdKeyDictionary()  # by parameter: the largest module that holds it, or None
 
 
 def model_of(parameters: Sequence[Tensor]) -> nn.Module | None:
-    """Several models come back as one, each under the name of its class."""
     parameters = [parameter for parameter in parameters if isinstance(parameter, nn.Parameter)]
     if any(parameter not in _homes for parameter in parameters):
         _find_homes()
@@ -31,18 +34,40 @@ def model_of(parameters: Sequence[Tensor]) -> nn.Module | None:
     models = list({id(model): model for home in homes if home and (model := home())}.values())
     for model in reversed(models):
         register(model)
-    if len(models) <= 1:
-        return next(iter(models), None)
-    names = [type(model).__name__ for model in models]
-    names = [f"{name}{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
-    return nn.ModuleDict(dict(zip(names, models, strict=True)))
+    return as_one(models)
+
+
+def others_with_state() -> tuple[nn.Module, ...]:
+    """The modules that may keep state beside the model, as a loss does with a moving centre.
+
+    An optimizer holds on to them, so of a large model that the script may drop only parts come.
+    """
+    # The compiler's graphs are modules too.
+    found, left = [], [root for root in _roots() if not isinstance(root, GraphModule)]
+    while left:
+        module = left.pop()
+        weights = (p for p in module.parameters() if not nn.parameter.is_lazy(p))
+        if sum(weight.numel() for weight in weights) > _MOST_WEIGHTS:
+            left += module.children()
+        elif any(map(_keeps_a_tensor, module.modules())):
+            found.append(module)
+    return tuple(found)
+
+
+def _keeps_a_tensor(module: nn.Module) -> bool:
+    values = (*module.buffers(recurse=False), *vars(module).values())
+    return any(isinstance(value, Tensor) for value in values)
+
+
+def _roots() -> list[nn.Module]:
+    modules = [module for module in parallel.live(nn.Module) if hasattr(module, "training")]
+    inner = {id(child) for module in modules for child in module.children()}
+    roots = (frames.uncompiled(module) for module in modules if id(module) not in inner)
+    return list(roots)
 
 
 def _find_homes() -> None:
-    modules = [module for module in parallel.live(nn.Module) if hasattr(module, "training")]
-    inner = {id(child) for module in modules for child in module.children()}
-    roots = [frames.uncompiled(module) for module in modules if id(module) not in inner]
-    for root in sorted(roots, key=lambda root: len(list(root.parameters()))):
+    for root in sorted(_roots(), key=lambda root: len(list(root.parameters()))):
         for parameter in root.parameters():
             _homes[parameter] = weakref.ref(root)
 

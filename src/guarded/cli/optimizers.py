@@ -11,6 +11,7 @@ import functools
 import inspect
 import itertools
 import os
+import signal
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,11 +21,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from guarded import terminating
 from guarded.cli import models
 from guarded.cli.remarks import remark
 from guarded.cli.summary import Tally
 from guarded.compiler import engine, frames, parallel
-from guarded.optim import zero
+from guarded.optim import own_steps, zero
 from guarded.optim.clipping import clip_grad_norm_, excess, is_non_finite
 from guarded.optim.layouts import is_sharded
 from guarded.optim.losses import probe_with
@@ -34,6 +36,9 @@ from guarded.optim.settings import Settings
 from guarded.optim.several import Several
 from guarded.options import Options
 from guarded.patching import replaced
+from guarded.ranks import current_rank
+from guarded.runlog.lines import path_of_rank
+from guarded.runlog.writing import may_append_to
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
 _FROM_THE_SCALER = ("grad_scale", "found_inf")
@@ -105,9 +110,6 @@ class Adopted(ProtectedOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self.has_loaded_counts = "guarded" in state_dict
-        if not self.has_loaded_counts:  # then reports go on from the optimizer's own count
-            counts = (state.get("step", 0) for state in self.state.values() if type(state) is dict)
-            self._count_from(int(max(counts, default=0)))
 
 
 class _Engine(ProtectedOptimizer):
@@ -141,6 +143,8 @@ class Protector:
         for owner in (torch.nn.utils, torch.nn.utils.clip_grad):
             _wrap(owner, "clip_grad_norm_", self._clip)
         _wrap(torch.nn.utils, "clip_grads_with_norm_", self._clip_with_norm)
+        _wrap(signal, "signal", terminating.set_handler)
+        _wrap(signal, "getsignal", terminating.get_handler)
 
     def finish(self) -> None:
         for protected in (*self._adopted, *self._own):
@@ -184,9 +188,8 @@ class Protector:
         for found in filter(zero.is_engine, parallel.live(torch.nn.Module)):
             inner = vars(found).get("basic_optimizer")
             if inner is not None and self._known.get(inner) and found.zero_optimization():
-                log = self._free_log()
-                _Engine(found, dataclasses.replace(self.settings, run_log=log))
-                self.tally.begin(log)
+                _Engine(found, dataclasses.replace(self.settings, run_log=self._free_log()))
+                self.tally.begin()
 
     def _adopt(self, optimizer: Optimizer) -> None:
         self._leave_alone(optimizer)
@@ -195,7 +198,8 @@ class Protector:
             remark("an optimizer with differentiable=True is not protected")
             return
         model = models.model_of([p for group in optimizer.param_groups for p in group["params"]])
-        settings = dataclasses.replace(self.settings, model=model, run_log=None)
+        others = models.others_with_state()
+        settings = dataclasses.replace(self.settings, model=model, others=others, run_log=None)
         adopted = self._known[optimizer] = Adopted(optimizer, settings)
         self._known[adopted.optimizer] = None
         self._adopted.append(adopted)
@@ -221,6 +225,18 @@ class Protector:
                 if getattr(method, "hooked", False):  # torch's step without its hooks stays there
                     diverter.__wrapped__ = method.__wrapped__
                 self._diverters.add(diverter)
+        for name in dir(kind):
+            if own_steps.is_own_step(kind, name) and getattr(kind, name) not in self._diverters:
+                self._diverters.add(_wrap(kind, name, self._own_step))
+
+    def _own_step(self, method: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._known.get(optimizer) is None:  # it is left alone, or a protected step calls it
+            return method(optimizer, *args, **kwargs)
+        remark(
+            f"the script steps {type(optimizer).__name__} through methods of its own, so the host "
+            "waits in each, to keep the weights finite"
+        )
+        return own_steps.keeping_weights_finite(method, optimizer, *args, **kwargs)
 
     def _call(self, name: str, method: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if name in ("step", "zero_grad") and optimizer not in self._known:
@@ -253,9 +269,9 @@ class Protector:
     def _begin(self, adopted: Adopted) -> None:
         """By its first step the script has set up its ranks, and put DDP around the model."""
         sharing = models.sharing_of(adopted.parameters, self.ranks)
-        adopted.configure(run_log=self._free_log(), **sharing)
+        adopted.configure(run_log=self._free_log(), others=models.others_with_state(), **sharing)
         adopted.has_begun = True
-        self.tally.begin(adopted.settings.run_log)
+        self.tally.begin()
 
     def _free_log(self) -> str | None:
         """A log tells of one optimizer at a time: `run.jsonl`, then `run.2.jsonl` and so on."""
@@ -264,7 +280,8 @@ class Protector:
         stem, extension = os.path.splitext(self.settings.run_log)
         others = (f"{stem}.{number}{extension}" for number in itertools.count(2))
         taken = {adopted.settings.run_log for adopted in self._adopted}
-        return next(p for p in itertools.chain([stem + extension], others) if p not in taken)
+        free = (p for p in itertools.chain([stem + extension], others) if p not in taken)
+        return next(p for p in free if may_append_to(path_of_rank(p, current_rank())))
 
     def _scale(self, scale: Any, scaler: Any, outputs: Any) -> Any:
         if scaler.is_enabled() and self._is_loss(outputs):  # the run log wants it unscaled

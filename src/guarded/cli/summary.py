@@ -12,7 +12,7 @@ from guarded.fault import Fault, short_path
 from guarded.optim.protection import ProtectedOptimizer
 from guarded.optim.zero import Partitions
 from guarded.ranks import current_rank
-from guarded.runlog.lines import path_of_rank
+from guarded.runlog import writing
 
 _NO_STEP = "0: no torch.optim.Optimizer stepped in this process, so no weight was protected in it"
 _NO_COVERAGE = "none: the script compiled nothing"
@@ -31,18 +31,16 @@ class Tally:
     fault_dir: str | None
     has_compiled: Callable[[], bool]
     rank: int = dataclasses.field(default_factory=current_rank)
-    logs: dict[str, None] = dataclasses.field(default_factory=dict)
+    earlier_logs: int = dataclasses.field(default_factory=lambda: len(writing.opened))
     counts: dict[str, _Counts] = dataclasses.field(default_factory=dict)  # by optimizer
 
-    def begin(self, log: str | None) -> None:
+    def begin(self) -> None:
         self.rank = current_rank()  # by the end, the process group is gone
         if not (self.rank or self.has_compiled()):
             remark(
                 "the script has compiled nothing, so no operator is probed. Its weights are "
                 "protected all the same. For probes, add `model = torch.compile(model)`"
             )
-        if log is not None:
-            self.logs[path_of_rank(log, self.rank)] = None
 
     def add(self, protected: ProtectedOptimizer) -> None:
         size = sum(p.numel() for group in protected.param_groups for p in group["params"])
@@ -84,7 +82,9 @@ class Tally:
         sys.stderr.write("\n".join(lines) + "\n")
 
     def _files(self) -> list[str]:
-        files = [f"{short_path(log)} (open it with `guarded report`)" for log in self.logs]
+        writing.flush_all()  # a log that two optimizers share is parted when it is written
+        logs = dict.fromkeys(writing.opened[self.earlier_logs :])
+        files = [f"{short_path(log)} (open it with `guarded report`)" for log in logs]
         if self.fault_dir is not None and os.path.isdir(self.fault_dir):
             saved = sorted(Path(self.fault_dir).glob(f"*-rank{self.rank}.guarded"))
             files += [f"{short_path(str(file))} (open it with `guarded replay`)" for file in saved]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from guarded import terminating
 from guarded.backends import Backend
 from guarded.cli.optimizers import Protector
 from guarded.cli.remarks import remark
@@ -33,13 +34,15 @@ class Flags:
 
 
 class Takeover:
-    def __init__(self, flags: Flags) -> None:
+    def __init__(self, flags: Flags, is_child: bool = False) -> None:
         self._flags, self._protector = flags, None
         self._has_compiled = self._has_spawned = False
         if flags.protection is not None:
             tally = Tally(flags.options.fault_dir, lambda: self._has_compiled)
             self._protector = Protector(flags.protection, flags.options, flags.ranks, tally)
             self._protector.install()
+            terminating.summaries[:] = [functools.partial(self.sum_up, only_after_steps=is_child)]
+            terminating.listen()
         self._guard_compiles()
         self._follow_children()
 
@@ -57,6 +60,7 @@ class Takeover:
 
     def sum_up(self, only_after_steps: bool = False) -> None:
         if self._protector is not None:
+            terminating.summaries.clear()
             self._protector.finish()
             tally = self._protector.tally
             if tally.counts or not (only_after_steps or self._has_spawned):
@@ -123,7 +127,7 @@ class Takeover:
 
 
 def _take_over_a_child(flags: Flags) -> None:
-    takeover = Takeover(flags)
+    takeover = Takeover(flags, is_child=True)
     if flags.protection is not None:
         atexit.register(takeover.sum_up, only_after_steps=True)  # a data loader's worker has none
         atexit.register(check)

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-from torch._dynamo import eval_frame, utils
+from torch._dynamo import convert_frame, eval_frame, utils
 
 from guarded.compiler.interfaces import unsupported
 
@@ -164,6 +164,17 @@ def resumed_at() -> tuple[str, int] | None:
     return code.co_filename, code.co_firstlineno
 
 
+def traced_modules() -> list["weakref.ref[torch.nn.Module]"]:
+    """While compiling: the outermost of the modules that the traced code has used."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    used = [] if tracer is None else tracer.output.side_effects.keepalive
+    modules = {uncompiled(v): None for v in used if issubclass(type(v), torch.nn.Module)}
+    inner = {child for module in modules for child in module.children()}
+    return [weakref.ref(module) for module in modules if module not in inner]
+
+
 def is_asked_to_run_eagerly() -> bool:
     """On purpose, or only until the shapes are known."""
     return eval_frame._stance.stance not in ("default", "eager_on_recompile")
@@ -175,6 +186,11 @@ def switch_against_compiling() -> str | None:
         return "torch._dynamo.config.disable"
     is_set = eval_frame._stance.stance == "eager_on_recompile"
     return 'the stance "eager_on_recompile"' if is_set else None
+
+
+def has_compiled() -> bool:
+    """Whether Dynamo has looked at any frame in this process."""
+    return bool(convert_frame.FRAME_COUNTER)
 
 
 def has_given_up() -> bool:

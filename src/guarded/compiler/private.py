@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
 
 __all__ = ["HigherOrderOperator", "OpOverload", "pytree"]
@@ -20,6 +21,8 @@ COLLECTIVE_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "c10d"
 version_of = operator.attrgetter("_version")  # of a tensor: counts the writes in place
 children_of = operator.attrgetter("_modules")
 buffers_of = operator.attrgetter("_buffers")
+parameters_of = operator.attrgetter("_parameters")
+tables_of = operator.attrgetter("__dict__", *MODULE_TABLES)
 forward_hooks_of = operator.attrgetter("_forward_hooks")
 forward_pre_hooks_of = operator.attrgetter("_forward_pre_hooks")
 load_hooks_of = operator.attrgetter("_load_state_dict_post_hooks")
@@ -32,6 +35,8 @@ root_mesh = operator.methodcaller("_get_root_mesh")
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
 foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+# Tensors laid end to end in one vector, and views of such a vector that have their shapes.
+flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
 def foreach_scaling() -> OpOverload:
@@ -72,7 +77,12 @@ def mark_stepped(optimizer: Any) -> None:
 
 
 def has_step_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    own = vars(optimizer)  # a wrapper that has not called Optimizer.__init__ has no tables
+    return bool(own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"))
+
+
+def has_global_step_hooks() -> bool:
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 def has_patched_step(optimizer: Any) -> bool:
@@ -95,6 +105,13 @@ def step_twin(optimizer: Any, groups: list[dict[str, Any]], attributes: dict[str
     vars(twin).update(vars(optimizer), param_groups=groups, **attributes)
     twin._warned_capturable_if_run_uncaptured = True
     step_without_hooks(twin)
+
+
+def checkpoint_loader() -> tuple[Any, str]:
+    """The module and the name of the function that each load of a distributed checkpoint calls."""
+    from torch.distributed.checkpoint import state_dict_loader
+
+    return state_dict_loader, "_load_state_dict"
 
 
 def is_creating_state_for_a_checkpoint() -> bool:

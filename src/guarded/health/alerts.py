@@ -11,6 +11,8 @@ import torch
 
 from guarded.passes.gauges import Measure
 
+SKIP_RATE = "skip_rate"  # the measure of an alert about the whole run
+
 _STRETCHES = (16, 8, 4, 2)  # a trend is a rise over three stretches of so many values
 _ABOVE_NOISE = 5.0  # standard errors of that rise
 _SOON = 14  # steps: enough to act on, after a verdict that is two steps late
@@ -22,7 +24,8 @@ _SATURATED = 1e4  # attention logits of this size leave a softmax no gradient
 class Alert:
     """A module's numbers are on their way to a fault. `str(alert)` is the report.
 
-    `value` is what `metrics()` gave for that `measure` and `module` at that `step`.
+    `value` is what `metrics()` gave for that `measure` and `module` at that `step`. The measure
+    "skip_rate" is of the whole run: the share of its last 100 steps that were skipped.
 
     >>> print(guarded.Alert("head", "headroom", step=120, value=8.0))
     `head` is drifting towards a limit: its headroom is 8, step 120
@@ -41,6 +44,8 @@ class Alert:
             f"{quoted(self.module)} is drifting towards a limit: its {self.measure} is "
             f"{self.value:.3g}, step {self.step}"
         )
+        if self.measure == SKIP_RATE:
+            headline = f"Most steps are skipped: {self.value:.0%} of the latest, step {self.step}"
         return "\n".join([headline, *(f"  {label:<8} {text}" for label, text in self.details)])
 
 

@@ -16,6 +16,7 @@ import guarded
 from guarded.backends import Backend
 from guarded.integrations.checkpoints import compiled_inside_checkpoints
 from guarded.integrations.compiling import as_method, backend_or_default, compiled_in_place
+from guarded.integrations.means import LoggedMeans
 from guarded.optim.protection import ProtectedOptimizer
 from guarded.optim.spikes import Spikes
 from guarded.options import require_one_of
@@ -66,6 +67,8 @@ class GuardedCallback(Callback):
         self._loaded: list[Any] = []
         self._step_before_batch = 0
         self._is_stepping = self._has_warned = False
+        self._has_run_hooks = False  # of an epoch or a validation, since the last batch
+        self._means: LoggedMeans | None = None
         self._renew: Callable[[], None] | None = None
         self._patches: contextlib.ExitStack | None = None
 
@@ -96,6 +99,10 @@ class GuardedCallback(Callback):
         ):
             patch = functools.partial(method, plugin, getattr(plugin, name))
             patches.enter_context(replaced(plugin, name, patch))
+        self._means, self._has_run_hooks = LoggedMeans(self._skipped()), True
+        connector = trainer._logger_connector
+        patch = functools.partial(self._after_logging, trainer, connector.update_train_step_metrics)
+        patches.enter_context(replaced(connector, "update_train_step_metrics", patch))
         if pl_module.automatic_optimization:
             for name in ("log", "log_dict"):  # Dynamo fails inside them
                 method = as_method(pl_module, name, getattr(pl_module, name), traced=False)
@@ -110,12 +117,24 @@ class GuardedCallback(Callback):
             for part in _trained_parts(pl_module):
                 patches.enter_context(compiled_in_place(part, self._backend, None))
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_run_hooks = True
+        if self._means is not None:
+            self._means.start_epoch()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_run_hooks = True
+
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._step_before_batch = trainer.global_step
         if self._renew is not None:
             self._renew()
         if list(self._protected) != trainer.optimizers:  # another callback has replaced one
             self._protect(trainer, pl_module)
+        if self._has_run_hooks:  # which reset metrics and note the best ones; a skip must keep that
+            self._has_run_hooks = False
+            for protected in self._protected.values():
+                protected._keep_present_state()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         """Tensors are logged, so the host waits only when Lightning writes to its loggers."""
@@ -165,6 +184,17 @@ class GuardedCallback(Callback):
         for protected, counts in zip(self._protected.values(), self._loaded, strict=False):
             protected._set_counts(counts)
         self._loaded = []
+
+    def _skipped(self) -> Tensor:
+        counts = (protected.device_stats.skipped for protected in self._protected.values())
+        return functools.reduce(torch.add, counts, torch.zeros((), dtype=torch.long))
+
+    def _after_logging(self, trainer: Trainer, log_step: Callable[[], None]) -> None:
+        """The loggers get the step as it was. The means, and the callbacks that watch them, not."""
+        log_step()
+        if self._means is not None and trainer.global_step != self._step_before_batch:
+            self._means.after_step(trainer._results, self._skipped())
+            trainer.callback_metrics  # noqa: B018 (reading them renews them)
 
     def _pre_backward(
         self, plugin: Any, original: Callable[..., Tensor], loss: Tensor, *args: Any
@@ -228,7 +258,7 @@ class GuardedCallback(Callback):
     def _undo_patches(self) -> None:
         if self._patches is not None:
             self._patches.close()
-            self._patches = self._renew = None
+            self._patches = self._renew = self._means = None
 
 
 def _trained_parts(module: nn.Module) -> Iterator[nn.Module]:

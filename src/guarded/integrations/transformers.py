@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import TorchDynamoPlugin
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
 import guarded
@@ -78,6 +79,7 @@ class GuardedTrainer(Trainer):
         }
         self._full_logs: collections.deque[tuple[dict[str, Any], list[str]]] = collections.deque()
         self._left_out_of_logs: set[str] = set()
+        self._has_no_loss = False  # for the next log, since all its steps were skipped
         super().__init__(*args, **kwargs)
         self._require_supported()
 
@@ -91,6 +93,9 @@ class GuardedTrainer(Trainer):
         if self.protected_optimizer is None or "loss" not in logs:
             super().log(logs, *args, **kwargs)
         else:
+            if self._has_no_loss:
+                del logs["loss"]
+                self._has_no_loss = False
             self._log_with_health(self.protected_optimizer.metrics(), logs, *args, **kwargs)
 
     def _log_with_health(
@@ -146,7 +151,9 @@ class GuardedTrainer(Trainer):
         return {**arguments, "dynamo_plugin": TorchDynamoPlugin(backend="no")}
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._loss_tally = torch.zeros(3, device=self.args.device)
+        # The sum of the losses of the steps that were taken, and their number.
+        self._since_log, self._whole_run = torch.zeros(2, 2, device=self.args.device)
+        self._has_losses, self._steps_tallied = False, 0
         backward = functools.partial(self._backward, self.accelerator.backward)
         compute_loss = functools.partial(self._compute_and_keep_loss, self.compute_loss)
         with contextlib.ExitStack() as self._while_training:
@@ -175,7 +182,9 @@ class GuardedTrainer(Trainer):
         """At once, since DeepSpeed's checkpoint is loaded next. Its own config says how to clip."""
         prepared = prepare(*args, **kwargs)
         for engine in filter(zero.is_engine, prepared if isinstance(prepared, tuple) else ()):
-            self.protected_optimizer = guarded.protect(engine, **self._protect_options)
+            self.protected_optimizer = guarded.protect(
+                engine, model=[engine.module, *self._models()[1:]], **self._protect_options
+            )
             self.protected_optimizer._in_a_trainer()
         return prepared
 
@@ -210,13 +219,19 @@ class GuardedTrainer(Trainer):
             protected = guarded.protect(
                 wrapper.optimizer,
                 max_norm,
-                model=self.model,
+                model=self._models(),
                 scaler=wrapper.scaler,
                 **self._protect_options,
             )
             AcceleratedOptimizer.__init__(wrapper, protected, False, wrapper.scaler)
         self.protected_optimizer = wrapper.optimizer
         wrapper.optimizer._in_a_trainer()
+
+    def _models(self) -> list[Any]:
+        """A subclass may hold a teacher or a loss module too."""
+        held = (value for value in vars(self).values() if isinstance(value, nn.Module))
+        others = (m for m in held if not any(part is self.model for part in m.modules()))
+        return [self.model, *others]
 
     def _compute_and_keep_loss(
         self, compute_loss: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -234,11 +249,7 @@ class GuardedTrainer(Trainer):
     def _backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
         """Every loss passes here, however a subclass computes it."""
         guarded.probe_loss(loss)
-        value = guarded.as_scalar(loss.detach()).to(self._loss_tally)
-        finite = value.isfinite()
-        share = 1 / self.current_gradient_accumulation_steps  # an epoch's last step may be short
-        bad = ~finite
-        self._loss_tally += torch.stack([value.masked_fill(bad, 0), finite * share, bad * share])
+        self._has_losses = True
         backward(loss, **kwargs)
 
     def _clip_grad_norm(self, model: Any) -> None:
@@ -251,22 +262,29 @@ class GuardedTrainer(Trainer):
         self, tr_loss: Tensor, grad_norm: Any, *args: Any, **kwargs: Any
     ) -> None:
         assert self.protected_optimizer is not None
-        logged = self._globalstep_last_logged
-        if self.control.should_log:
+        if self._has_losses:  # `tr_loss` holds those of one step
+            is_taken = ~self.protected_optimizer._was_skipped().to(tr_loss.device)
+            step = torch.stack([tr_loss.masked_fill(~is_taken, 0), is_taken])
+            self._since_log += step
+            self._whole_run += step
+            self._has_losses, self._steps_tallied = False, self._steps_tallied + 1
+        steps = self.state.global_step - self._globalstep_last_logged
+        if self.control.should_log and steps > 0:
             grad_norm = self.protected_optimizer.device_stats.norm
+            total, taken = self._since_log
+            self._has_no_loss = not taken
+            tr_loss.copy_(total / taken.clamp(min=1) * steps)  # Trainer divides by all the steps
+            self._since_log.zero_()
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
-        if self._globalstep_last_logged != logged:
-            tr_loss.zero_()  # Trainer subtracts it from itself, which keeps a NaN for ever
+        tr_loss.zero_()
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         guarded.check()
         super()._save_checkpoint(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        """`train_loss` is the mean of the finite losses, and is logged beside `skipped_steps`."""
+        """`train_loss` is the mean over the steps that were taken."""
         guarded.check()
-        total, finite, bad = self.accelerator.reduce(self._loss_tally, "mean").tolist()
-        if bad and finite:
-            self._tr_loss.zero_()
-            self._total_loss_scalar = total * (finite + bad) / finite
+        total, taken = self.accelerator.reduce(self._whole_run, "mean").tolist()
+        self._total_loss_scalar = total / taken * self._steps_tallied if taken else math.nan
         return super()._finalize_training(*args, **kwargs)

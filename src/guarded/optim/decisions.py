@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from guarded.optim import hazards, layouts, rule, sharing, spikes
+from guarded.optim import hazards, layouts, resuming, rule, sharing, spikes
+from guarded.optim.batches import Batches
 from guarded.optim.clipping import is_non_finite
 from guarded.optim.evidence import COUNTED, SKIPPING, Flag, Tables
 from guarded.optim.ownership import Holdings, Taken
@@ -24,6 +25,8 @@ from guarded.ranks import has_peers
 from guarded.records.entry import READINGS
 from guarded.records.verdict import LAZY_DEVICES, VECTOR, Readings, Verdict
 from guarded.runtime import capture, norms, pending
+from guarded.state.slots import Slot
+from guarded.state.snapshot import Overwritten, Snapshot, Spoilt
 
 _GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 
@@ -61,6 +64,8 @@ class Decision:
     joins: bool  # the ranks may run out of data at different steps, so gradients alone decide
     patience: int  # of the spike rule; 0 if that has not judged the step
     ranks: slice  # of the row: the size of each rank's own gradients, if the rule has asked
+    spoilt: list[Spoilt[Slot]]
+    overwritten: Overwritten | None = None
 
     def outcome(self) -> Outcome:
         return Outcome(*self.verdict.values()[:HEAD])
@@ -92,14 +97,19 @@ class Decider:
         self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
         self._spike_rule = spikes.Rule(options, SKIPPING, self.head.device) if options else None
         self._history = self._spike_rule.loaded(None) if self._spike_rule else None
+        self.batches = Batches() if options else None
+        self._resumed_at: int | None = None  # the steps of a checkpoint that held no history
 
     def saved_history(self) -> dict[str, Any] | None:
         rule, history = self._spike_rule, self._history
         return rule.to_save(history) if rule and history else None
 
-    def load_history(self, saved: dict[str, Any] | None) -> None:
-        if self._spike_rule is not None:
-            self._keep(self._spike_rule.loaded(saved))
+    def load_history(self, saved: dict[str, Any] | None, steps: int) -> None:
+        if (rule := self._spike_rule) is not None:
+            self._keep(rule.loaded(saved, steps))
+            # An optimizer that does not count its steps may have taken any number.
+            is_empty = saved is None or not any(saved["norms"])
+            self._resumed_at = steps if is_empty and (rule.is_warm(steps) or not steps) else None
 
     def _keep(self, history: spikes.History) -> None:
         if not self._in_place or self._history is None:
@@ -107,7 +117,7 @@ class Decider:
             return
         length = min(len(self._history.norms), len(history.norms))
         self._history.norms[-length:].copy_(history.norms[-length:])
-        for old, new in zip(self._history[1:], history[1:], strict=True):
+        for old, new in zip(self._history[1:-1], history[1:-1], strict=True):
             old.copy_(new)
 
     def restart(self, start: Outcome) -> None:
@@ -143,6 +153,7 @@ class Decider:
         taken: Taken,
         scaling: Scaling,
         captured: bool,
+        state: Snapshot[Slot],
         clipped_by: Tensor | None = None,
         may_be_a_spike: bool = True,
     ) -> Decision:
@@ -191,6 +202,9 @@ class Decider:
             terms = terms._replace(group=layout.group, copies=copies)
         if clipped_by is not None:
             terms = terms._replace(clipped_by=clipped_by.to(device, non_blocking=clipped_by.is_cpu))
+        spoilt = state.spoilt(device) if state and not joins else []
+        if spoilt:
+            terms = terms._replace(spoilt=[found.flag.to(device) for found in spoilt])
         # Under Join the ranks see different steps, so their histories would part.
         history, patience = self._history if may_be_a_spike and not joins else None, 0
         if history is not None and (spike_rule := self._spike_rule) is not None:
@@ -198,6 +212,12 @@ class Decider:
             renews = self._in_place or device.type in LAZY_DEVICES or spike_rule.is_due(history)
             terms = terms._replace(spike_rule=spike_rule, renews=renews)
             patience = spike_rule.options.patience
+            if self.batches is not None:
+                terms = terms._replace(shortness=self.batches.shortness(taken.entries))
+            if self._resumed_at is not None and settings.norm_type >= 2 and not captured:
+                held = dict(zip(map(id, judged), terms.copies or itertools.repeat(1), strict=False))
+                square = resuming.usual_square(self._members, held, self._resumed_at, device)
+                terms, self._resumed_at = terms._replace(usual_square=square), None
         ruling = rule.decide(self._counts, history, each, vectors, table, terms)
         end = ruling.row.shape[0] - (len(spikes.FIGURES) if patience else 0)
         ranks = slice(end - table.slots[0].shape[0], end - 1) if table.slots else slice(end, end)
@@ -226,6 +246,7 @@ class Decider:
             joins,
             patience,
             ranks,
+            spoilt,
         )
 
     def _move_to(self, device: torch.device, captured: bool) -> None:

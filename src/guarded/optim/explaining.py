@@ -13,17 +13,20 @@ from guarded.blame import advice, names, samples
 from guarded.blame.eager.closer import look_closer_at_gradients
 from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe, with_rows
-from guarded.blame.marks import codes_of
 from guarded.compiler.frames import uncompiled
 from guarded.fault import Fault, kind_of
 from guarded.optim import hazards, sharing
 from guarded.optim.decisions import Decision
 from guarded.passes.plan import Role
-from guarded.passes.readings import stored
 from guarded.ranks import current_rank
 from guarded.records.entry import Entry
 from guarded.runtime import judging, lookout
+from guarded.state.snapshot import Overwritten, Spoilt
 
+SPOILT_SINCE = (
+    "it was finite after the last good step, so it is a batch or a write since then that has "
+    "spoilt it; the skip has put it back"
+)
 _JOINED = "under Join the ranks share only gradients; the rank on which it was born has the blame"
 
 
@@ -31,6 +34,19 @@ def explain(
     decision: Decision, number: int, known: dict[int, str], protected: frozenset[int]
 ) -> Fault | None:
     """The fault of a bad step. None for an overflow that is left to the loss scaler."""
+    is_recalled = decision.outcome().suspect and not decision.captured
+    with ((is_recalled and decision.overwritten) or Overwritten()).recalled():
+        fault = _explain(decision, number, known, protected)
+    buffer = _spoilt_buffer(decision)
+    if fault is None or fault.exact or buffer is None or fault.tensor == buffer.tensor:
+        return fault
+    note = f"`{buffer.tensor}` was spoilt too since the last good step; the skip has put it back"
+    return with_rows(fault, ("note", note))
+
+
+def _explain(
+    decision: Decision, number: int, known: dict[int, str], protected: frozenset[int]
+) -> Fault | None:
     outcome, entries = decision.outcome(), decision.taken.entries
     certain, rows = outcome.certain, []
     pairs = zip(decision.parameters, decision.norms(), strict=True)
@@ -40,6 +56,8 @@ def explain(
         unseen = foreseen
     elif decision.joins:
         unseen = dataclasses.replace(unseen, why=_JOINED)
+    buffer = None if bad else _spoilt_buffer(decision)
+    unseen = buffer or unseen
     if decision.group is not None:
         if not outcome.suspect:
             return None
@@ -47,6 +65,8 @@ def explain(
         origin = dist.get_global_rank(decision.group, place)
         if not claim:
             row = f"{origin} has bad gradients, but no rank's probes saw where they were born"
+            if math.isfinite(outcome.norm):
+                row = f"{origin} has a buffer that is not finite"
             return with_rows(
                 describe(dataclasses.replace(unseen, rank=origin), number), ("rank", row)
             )
@@ -71,12 +91,24 @@ def explain(
                 return judging.recorded(entry, sink, with_rows(fault, *rows))
     if not certain:
         return None
+    if buffer is not None:
+        return with_rows(describe(buffer, number), *rows)
     if unseen.phase == "outside" and not decision.joins:
         unseen = look_closer_at_gradients(unseen, entries, decision.parameters, known)
     fault = with_rows(describe(unseen, number), *rows)
     # A single one was most likely written to `.grad`, where no watch would see it.
     is_open = entries and fault.phase == "outside" and not fault.exact
     return lookout.start(entries[-1], fault, nth=2) if is_open else fault
+
+
+def may_be_the_weights(decision: Decision, fault: Fault) -> bool:
+    """False if the data or a loss scale is to blame, and if only another rank can know."""
+    if decision.group is not None and fault.rank != current_rank():
+        claim, _ = sharing.winner(decision.tickets(), decision.group.size()) or (0, 0)
+        return not claim
+    scale = decision.scaling.scale
+    has_decayed = scale is not None and float(scale) < hazards.LEAST_SCALE
+    return not (fault.phase == "input" or fault.samples or has_decayed)
 
 
 def parameter_names(
@@ -129,15 +161,15 @@ def _foreseen(decision: Decision, known: dict[int, str]) -> Finding | None:
     return None
 
 
-def statistics_left_spoilt(entries: Sequence[Entry]) -> str | None:
-    """Eager normalisation layers are taken back only if `protect` was given their model."""
-    roots = {root: None for entry in entries for run in entry.records for root in names.roots(run)}
-    for name, buffer in (pair for root in roots for pair in root.named_buffers()):
-        if name.endswith(("running_mean", "running_var")) and codes_of(stored(buffer)) is not None:
-            return (
-                f"`{names.plain(name)}` is not finite; pass model= to protect, and skips restore it"
-            )
-    return None
+def _spoilt_buffer(decision: Decision) -> Finding | None:
+    """The fault of a step whose gradients are finite, if a buffer took in a NaN or an Inf."""
+    if not (found := next(filter(None, map(Spoilt.culprit, decision.spoilt)), None)):
+        return None
+    slot, value = found
+    module, reached = slot.path.rpartition(".")[0] or None, f"the buffer {slot.path}"
+    return Finding(
+        "outside", kind_of(value), None, module, tensor=slot.path, reached=reached, why=SPOILT_SINCE
+    )
 
 
 def _unseen(bad: list[str], norm: float) -> Finding:

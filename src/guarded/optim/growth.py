@@ -56,8 +56,11 @@ def explain(
     p: float,
 ) -> Fault:
     norm, (limit, level, spread, above) = decision.outcome().norm, decision.spike_figures()
-    size = f"{norm:.3g}, which is {_times(norm / level)} the usual {level:.3g}"
-    if spread > 1e-3:
+    if level:
+        size = f"{norm:.3g}, which is {_times(norm / level)} the usual {level:.3g}"
+    else:
+        size = f"{norm:.3g}, far above what the optimizer's state shows from before the resume"
+    if level and spread > 1e-3:
         size += f" and {math.log(norm / level) / spread:.1f} standard deviations out"
     rows = [("norm", f"{size}; the limit was {limit:.3g}")]
 
@@ -86,7 +89,7 @@ def explain(
         rows.append(("rank", f"the gradients grew most on rank {rank}, {whose}"))
     found, note = _Source(), None
     if rank in (None, current_rank()):
-        found = _source(decision, good, limit / level, options.min_ratio)
+        found = _source(decision, good, limit / (level or limit), options.min_ratio)
     if found.missing:
         rows.append(("note", f"the samples are not known: {found.missing}"))
     if above == options.patience > 1:
@@ -143,7 +146,8 @@ def _growth(
     before = [_by_module(step.parameters, step.row[step.norms_at :], own)[""] for step in good]
     if usual := statistics.median(before or [0.0]):
         return norm, norm / usual
-    return norm, decision.outcome().norm / decision.spike_figures()[1] if weights else 0.0
+    limit, level = decision.spike_figures()[:2]
+    return norm, decision.outcome().norm / (level or limit) if weights else 0.0
 
 
 def joined_norm(first: float, second: float, p: float) -> float:

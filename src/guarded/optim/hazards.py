@@ -53,7 +53,6 @@ class Search:
     """Looks through weights and state when asked to, never in a healthy step."""
 
     def __init__(self) -> None:
-        self.is_due = True
         self.versions: list[int] = []  # of the parameters, as the last update left them
         self._start: tuple[list[int], _Norms] | None = None
 

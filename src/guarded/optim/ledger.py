@@ -6,40 +6,40 @@ import itertools
 import logging
 import math
 import operator
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.blame.faults import blame
-from guarded.blame.finding import Finding, describe, with_rows
+from guarded.blame.finding import Finding, describe
 from guarded.compiler.private import version_of
 from guarded.fault import Fault, NonFiniteError
 from guarded.optim import explaining, growth, hazards
 from guarded.optim.decisions import Decider, Decision, Outcome
 from guarded.optim.evidence import Flag
+from guarded.optim.keeping import Keeper
+from guarded.optim.limits import Limits
 from guarded.optim.monitor import Monitor
 from guarded.optim.ownership import Holdings, OpenStep, Taken
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
-from guarded.optim.statistics import Buffers
 from guarded.records import history, memory
 from guarded.records.entry import Entry
-from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, reads_at_once
+from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing
 from guarded.runlog.writing import RunLog
 from guarded.runtime import capture, pending, steps
+from guarded.runtime.repeats import Repeats
 
 log = logging.getLogger("guarded")
 
 # Ranks read a shared verdict this many steps after it was made, so that all act at the same step.
 _LAG, _LAG_ON_CPU = 2, 0
 _MOST_UNREAD = 256  # past this many steps, the oldest is waited for
-_REPEATS_LOGGED = 8  # of one blame; then only each time that the count doubles
-_MOST_BLAMES_COUNTED = 1024
 _LOOKS_FOR_A_CLIP = 8  # once in so many steps
 _CLIPPED_BEFORE = (
     "guarded.protect: the gradients seem to be clipped before optimizer.step(), which hides every "
@@ -58,15 +58,16 @@ class Ledger:
         self.holdings.refresh()
         self.open_step = OpenStep(self.holdings, self)
         self.decider = Decider(self.holdings, members, settings.spikes)
-        self.buffers, self.search = Buffers(settings.model), hazards.Search()
+        self.keeper, self.search = Keeper(self.holdings, settings), hazards.Search()
         self.last_fault: Fault | None = None
+        self.is_in_use = True  # False from `reset` until its next step
         self.losses_are_divided = False  # by the number of micro-batches, before they are probed
         self._run_log: RunLog | None = None
         self.lock = threading.RLock()
         self._unread: collections.deque[Decision] = collections.deque()
         self._tapes: list[tuple[capture.Tape, Decision]] = []
         self._good: collections.deque[growth.Sizes] = collections.deque(maxlen=growth.USUAL_STEPS)
-        self._repeats: collections.Counter[object] = collections.Counter()
+        self._repeats = Repeats()
         self._may_warn = settings.norm_type == 2  # a maximum can be steady with no clip
         self.monitor = Monitor(self.holdings, settings, self._names)
         self.loaded = 0.0, 0.0  # the steps and skips that `load` has added to the counts
@@ -76,16 +77,19 @@ class Ledger:
             memory.keep_finite_steps(self)
 
     def configure(self, settings: Settings) -> None:
-        if settings.model is not self._settings.model:
-            earlier, self.buffers = self.buffers, Buffers(settings.model)
-            self.buffers.take_over(earlier)
+        if (settings.model, settings.others) != (self._settings.model, self._settings.others):
+            self.keeper.configure(settings)
         self._settings = self.monitor.settings = settings
+
+    @property
+    def raises(self) -> bool:
+        return self._settings.on_fault == "raise"
 
     def restart(self, count: int, skipped: int, in_a_row: int) -> None:
         self._last = Outcome(skipped, in_a_row, 0, count, 0, 0, 0, over=1.0, norm=0.0)
         self.decider.restart(self._last)
         self.monitor.restart()
-        self._faults_in_a_row = in_a_row
+        self._limits = Limits(self._last)
 
     def load(self, count: int, skipped: int, in_a_row: int) -> None:
         before = self._last
@@ -110,11 +114,7 @@ class Ledger:
         self.monitor.steps += 1
         if self.monitor.steps >= self.monitor.due:
             self.monitor.after_update(decision)
-        skip: Tensor | None = decision.ruling.skip
-        if self.buffers.taken or self.buffers.layers or self.buffers.others:
-            is_good = reads_at_once(decision.ruling.skip.device) and not decision.outcome().skip
-            self.buffers.end_step(None if is_good else skip)
-        self.search.is_due = True
+        self.is_in_use = True
         self.search.versions = list(map(version_of, self.holdings.parameters))
         if decision.captured:
             row = decision.ruling.row
@@ -144,7 +144,7 @@ class Ledger:
         self.settle(wait=True)
         outcome = decision.outcome()
         self.restart(int(outcome.steps), int(outcome.skipped) + 1, int(self._last.in_a_row) + 1)
-        self.buffers.end_step(torch.ones_like(decision.ruling.skip))
+        self.keeper.state.put_back()
         for entry in decision.taken.entries:
             pending.disown(entry, self, settled=True)
         self._raise(describe(found, int(outcome.steps) - 1))
@@ -152,15 +152,16 @@ class Ledger:
     def require_finite(self) -> None:
         """The promise of `check`."""
         with self.lock, torch.no_grad():
-            if self.search.is_due:
-                found = self.search.first(self._members, self.holdings.refresh(), self._names)
-                if found is not None:
-                    note = "check() found it, so it may be from an earlier step"
-                    self._raise(
-                        describe(
-                            dataclasses.replace(found, note=note), max(0, int(self._last.steps) - 1)
-                        )
-                    )
+            if not self.is_in_use:
+                return
+            found = self.search.first(self._members, self.holdings.refresh(), self._names)
+            found = found or self.keeper.first_bad(is_interrupted=sys.exc_info()[1] is not None)
+            if found is not None:
+                note = "check() found it, so it may be from an earlier step"
+                number = max(0, int(self._last.steps) - 1)
+                self._raise(describe(dataclasses.replace(found, note=note), number))
+            if (fault := self._limits.reason_not_to_save(self._settings.max_skips)) is not None:
+                raise NonFiniteError(fault)
 
     def _raise(self, fault: Fault) -> None:
         if self._run_log is not None:
@@ -194,16 +195,12 @@ class Ledger:
                 self._collect(wait)
             while self._unread and (wait or self._is_due(self._unread[0])):
                 fault = self._read()
-                if fault is None:
-                    continue
-                if self._settings.on_fault == "raise" and fault.kind != "spike":
+                if fault is not None and self.raises and fault.kind != "spike":
                     raise NonFiniteError(fault)
-                limit, count = self._settings.max_skips, self._faults_in_a_row
-                if limit is not None and count > limit:
-                    self._faults_in_a_row = 0
-                    note = f"{count} bad steps in a row; max_skips is {limit}"
-                    raise NonFiniteError(with_rows(fault, ("note", note)))
-                self._announce(fault)
+                if ending := self._limits.ending(self._last, fault, self._settings.max_skips):
+                    raise NonFiniteError(ending)
+                if fault is not None:
+                    self._announce(fault)
             if self.monitor.samples:
                 self.monitor.collect(wait)
 
@@ -211,7 +208,7 @@ class Ledger:
         self._collect(wait=True)
         while self._unread:
             if (fault := self._read()) is not None:
-                if self._settings.on_fault == "raise" and fault.kind != "spike":
+                if self.raises and fault.kind != "spike":
                     yield fault
                 else:
                     self._announce(fault)
@@ -223,10 +220,10 @@ class Ledger:
                 self._last = self._unread[-1].outcome()
                 self.decider.tell(self._last.faults)
             self._unread.clear()
-            self._repeats.clear()
+            self._repeats.forget()
             self.open_step.clear()
-            self.search.is_due = False
-            self.last_fault, self._faults_in_a_row = None, 0
+            self.is_in_use = False
+            self.last_fault, self._limits = None, Limits(self._last._replace(in_a_row=0))
 
     def _collect(self, wait: bool) -> None:
         """Each new row that a replay of a captured step has left becomes a step to read."""
@@ -255,19 +252,19 @@ class Ledger:
         elif decision.taken.gates:
             self._give_back_zeroed(decision)
         self.monitor.read(decision, values, self.losses_are_divided)
+        if (alert := self._limits.count(self._last)) is not None:
+            self.monitor.alert(alert)
         if outcome.faults > before.faults:
             self.decider.tell(outcome.faults)
         if outcome.in_a_row:
             fault = explaining.explain(decision, number, self._names(decision), self.holdings.ids)
-            if fault is not None and self._settings.model is None:
-                hint = explaining.statistics_left_spoilt(decision.taken.entries)
-                fault = fault if hint is None else with_rows(fault, ("note", hint))
-        else:
-            self._faults_in_a_row = 0
-            if decision.joins:
-                self._report_unshared(decision, number)
-            elif decision.patience:
-                fault = self._spike_in(decision, number, values)
+            if fault is not None:
+                fault = self.keeper.blamed_on_the_batch(fault)
+                self._limits.add(fault, explaining.may_be_the_weights(decision, fault))
+        elif decision.joins:
+            self._report_unshared(decision, number)
+        elif decision.patience:
+            fault = self._spike_in(decision, number, values)
         for entry in () if decision.captured else decision.taken.entries:
             settled = decision.joins or (
                 clean and entry.verdict is decision.verdict and not history.has_overflows
@@ -279,7 +276,6 @@ class Ledger:
             if self._run_log is not None:
                 self._run_log.fault(fault)
             self.last_fault = fault
-            self._faults_in_a_row += fault.kind != "spike"
         return fault
 
     def _spike_in(self, decision: Decision, number: int, row: list[float]) -> Fault | None:
@@ -299,7 +295,7 @@ class Ledger:
             for step in entry.steps:
                 step.reported = False
         if after_a_gap:
-            self._faults_in_a_row = max(0, int(decision.outcome().certain) - 1)
+            self._limits.faults_in_a_row = max(0, int(decision.outcome().certain) - 1)
 
     def _give_back_zeroed(self, decision: Decision) -> None:
         """Only a step that may be bad pays for reading the flags."""
@@ -326,14 +322,4 @@ class Ledger:
         return explaining.parameter_names(self._optimizer, self._settings.model, roots)
 
     def _announce(self, fault: Fault) -> None:
-        if len(self._repeats) >= _MOST_BLAMES_COUNTED:
-            self._repeats.clear()
-        blame = fault.phase, fault.op, fault.file, fault.line, fault.tensor
-        self._repeats[blame] += 1
-        count = self._repeats[blame]
-        if count == 1 or fault.kind == "spike":  # each spike has its own samples and modules
-            log.warning("Skipped step %d: %s", fault.step, fault)
-        elif count <= _REPEATS_LOGGED or count.bit_count() == 1:
-            where = f" at {fault.file}:{fault.line}" if fault.file else ""
-            headline = str(fault).partition("\n")[0]
-            log.warning("Skipped step %d: %s%s (%d times)", fault.step, headline, where, count)
+        self._repeats.log(f"Skipped step {fault.step}", fault)

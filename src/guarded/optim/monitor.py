@@ -6,6 +6,7 @@ An ordinary step adds no operator: its figures are in the row that reaches the h
 
 import collections
 import dataclasses
+import logging
 import math
 import sys
 import weakref
@@ -30,6 +31,8 @@ from guarded.records.record import Call, Record
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, joined
 from guarded.runlog.lines import metric_name
 from guarded.runlog.writing import RunLog
+
+log = logging.getLogger("guarded")
 
 _EARLY_SAMPLES = (0, 2, 13, 26)  # so that a short run has figures too
 _MOST_GRAPHS = 4096
@@ -138,6 +141,13 @@ class Monitor:
             if self.run_log is not None:
                 always = bool(alerts) or number % (self._every or 1) == 0
                 self._write(self.run_log, number, self.figures.notable(found, always), alerts)
+
+    def alert(self, alert: Alert) -> None:
+        """One that no figure of a module has given."""
+        self.figures.alerts.append(alert)
+        log.warning("%s", alert)
+        if self.run_log is not None:
+            self._write(self.run_log, alert.step, {}, [alert])
 
     def collect(self, wait: bool) -> None:
         """Read the samples that have arrived, of the steps that have been read."""

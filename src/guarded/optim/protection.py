@@ -1,6 +1,7 @@
 """An optimizer that clips, and skips bad steps, without making the host wait."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -12,9 +13,9 @@ from torch.optim import Optimizer
 from guarded.compiler import private
 from guarded.fault import Fault
 from guarded.health.alerts import Alert
-from guarded.optim import spikes, updates, zero
+from guarded.optim import own_steps, resuming, spikes, updates, zero
 from guarded.optim.evidence import Flag
-from guarded.optim.settings import Settings
+from guarded.optim.settings import Settings, split_models
 from guarded.optim.several import Several
 from guarded.optim.spikes import Spikes
 from guarded.optim.stepping import Stepper, needs_closure
@@ -44,7 +45,7 @@ def protect(
     norm_type: float | str = 2.0,
     on_fault: str = "skip",
     max_skips: int | None = 10,
-    model: nn.Module | None = None,
+    model: nn.Module | Sequence[nn.Module] | None = None,
     scaler: Any = None,
     process_group: Any = None,
     replicated: bool = False,
@@ -63,7 +64,8 @@ def protect(
         on_fault: "skip" logs a bad step and goes on. "raise" also holds every later update until
             the `NonFiniteError` is out, so that it comes with clean weights.
         max_skips: how many bad steps in a row are skipped before one raises. None for no limit.
-        model: a skip then also takes back the BatchNorm statistics of its layers that run eagerly.
+        model: one module or a list, whose buffers and tensor attributes a skip takes back. A
+            model that is compiled with guarded is found without it.
         scaler: the `GradScaler`. Overflows that it can cure are counted but not reported.
         process_group: all the ranks that hold a part of the model, where its layout does not say.
         replicated: the ranks hold copies of the parameters, which you all-reduce without DDP.
@@ -90,12 +92,12 @@ def protect(
     if wrapper is not None:
         members, scaler = [wrapper.optimizer], scaler or wrapper.scaler
         _require_fit(members[0], alone=True)
+    groups = [group for member in members for group in getattr(member, "param_groups", ())]
     settings = Settings(
         max_norm=max_norm,
         norm_type=norm_type,  # type: ignore[arg-type]
         on_fault=on_fault,
         max_skips=max_skips,
-        model=model,
         scaler=scaler,
         process_group=process_group,
         replicated=replicated,
@@ -103,6 +105,7 @@ def protect(
         run_log=run_log,
         spikes=spikes,  # type: ignore[arg-type]
         health_every=health_every,
+        **split_models(model, (p for group in groups for p in group["params"])),
     )
     protected = ProtectedOptimizer(members[0] if len(members) == 1 else Several(members), settings)  # type: ignore[arg-type]
     protected._stepper.ledger.open_log()
@@ -155,6 +158,8 @@ class ProtectedOptimizer(Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name in ("optimizer", *_FROM_THE_SCALER) or name.startswith("__"):
             raise AttributeError(name)
+        if own_steps.is_own_step(kind := type(self.optimizer), name):
+            return functools.partial(own_steps.refuse, kind, name)
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -216,6 +221,17 @@ class ProtectedOptimizer(Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        try:
+            return self._step(closure)
+        except BaseException as error:
+            if not isinstance(error, Exception):  # as Ctrl-C, whose handler may save the model
+                self._stepper.abandon()
+            # GradScaler would leave these behind, and multiply the next scale by the old one.
+            for name in _FROM_THE_SCALER:
+                vars(self).pop(name, None)
+            raise
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         if not self.optimizer.state and private.is_creating_state_for_a_checkpoint():
             return self._create_state()
         if self._stepper.is_new and (engine := zero.engine_around(self)) is not None:
@@ -223,13 +239,7 @@ class ProtectedOptimizer(Optimizer):
             engine.optimizer.optimizer = self.optimizer
             self._stepper = ProtectedOptimizer(engine, self._stepper.settings)._stepper
             return self.optimizer.step(closure)
-        try:
-            return self._stepper.step(closure, vars(self))
-        except BaseException:
-            # GradScaler would leave these behind, and multiply the next scale by the old one.
-            for name in _FROM_THE_SCALER:
-                vars(self).pop(name, None)
-            raise
+        return self._stepper.step(closure, vars(self))
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._stepper.ledger.open_step.discard()
@@ -258,10 +268,21 @@ class ProtectedOptimizer(Optimizer):
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
         for updater in self._stepper.updaters:
             updater.forget_state()
+        if _KEY not in state_dict:  # as from the helpers of torch.distributed.checkpoint
+            counts["steps"] = resuming.steps_taken(self.optimizer)
         self._set_counts(counts)
 
     def _in_a_trainer(self) -> None:
         self._stepper.ledger.losses_are_divided = True
+
+    def _keep_present_state(self) -> None:
+        """A skip is to go back to what the models now hold, if that is finite. This waits."""
+        with self._stepper.ledger.lock, torch.no_grad():
+            self._stepper.ledger.keeper.state.renew_if_finite()
+
+    def _was_skipped(self) -> Tensor:
+        """Of the last step: a 0-dim flag on the device."""
+        return self._stepper.ledger.decider.head[Flag.SKIP] > 0
 
     def _in_this_process(self) -> tuple[int, int]:
         """The steps and the skips, without those that came with a checkpoint."""
@@ -289,7 +310,7 @@ class ProtectedOptimizer(Optimizer):
 
     def _set_counts(self, counts: dict[str, Any]) -> None:
         self._stepper.ledger.load(*(int(counts[name]) for name in _COUNTS))
-        self._stepper.ledger.decider.load_history(counts.get(_HISTORY))
+        self._stepper.ledger.decider.load_history(counts.get(_HISTORY), int(counts["steps"]))
 
     def _count_from(self, steps: int) -> None:
         """After a checkpoint that was made without guarded, and so holds no counts."""

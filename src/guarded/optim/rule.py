@@ -4,6 +4,7 @@ It reads no Python state and no tensor's value, so it can be captured. On a GPU 
 launch that costs more than its arithmetic, so the common case is written with as few as possible.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -41,8 +42,12 @@ class Terms(NamedTuple):
     group: Any = None
     copies: Sequence[int] = ()  # of each gradient in that group
     clipped_by: Tensor | None = None  # what the user's own clipping has divided the gradients by
+    spoilt: Sequence[Tensor] = ()  # flags: a buffer that no probe looks after is no longer finite
     spike_rule: spikes.Rule | None = None
     renews: bool = False  # the limit for spikes
+    shortness: float = 1.0  # how many times shorter this rank's batch is than usual
+    # After a resume with no history of norms: this rank's share of the usual norm's square.
+    usual_square: Tensor | None = None
 
 
 class Ruling(NamedTuple):
@@ -72,6 +77,8 @@ def decide(
     shown = (products != products) * table.marks
     flags = shown.max(1).values if local.device.type in LAZY_DEVICES else shown.amax(1)
     tickets, scaling = [], terms.scaling
+    shortness: Tensor | float = terms.shortness
+    usual_square = terms.usual_square
     if terms.group is not None:
         flags, times = flags[:COUNTED], flags
     if scaling.found_inf is not None:
@@ -88,22 +95,39 @@ def decide(
         flags = torch.maximum(flags, huge * table.fault)
     if scaling.scale is not None:
         flags = torch.maximum(flags, (scaling.scale < LEAST_SCALE) * table.fault)
+    for is_spoilt in terms.spoilt:
+        flags = torch.maximum(flags, is_spoilt * table.fault)
     if terms.faults_told is not None:
         flags = torch.maximum(flags, (counts[Flag.FAULTS] > terms.faults_told) * table.hold)
     if terms.group is not None:
         made = times[Flag.OWN] > times[Flag.RECEIVED]
-        claims = torch.stack([is_non_finite(local[0]), made, made & (times[Flag.FORWARD] > 0)])
+        is_bad = functools.reduce(torch.logical_or, terms.spoilt, is_non_finite(local[0]))
+        claims = torch.stack([is_bad, made, made & (times[Flag.FORWARD] > 0)])
         sizes = [table.slots[0].index_add(0, table.slots[1], values)] if table.slots else []
-        extras = torch.cat([flags, sharing.tickets(claims, terms.group), *sizes])
+        message = [flags, sharing.tickets(claims, terms.group), *sizes]
+        if terms.spike_rule is not None:  # every rank must come to the same limit
+            zero, ranks = terms.spike_rule.zero, terms.group.size()
+            more = (shortness - 1) / (1 if math.isinf(terms.norm_type) else ranks)
+            message += [
+                zero + more if more else zero,
+                zero if usual_square is None else usual_square,
+            ]
+        extras = torch.cat(message)
         total, extras = sharing.share(each, terms.copies, terms.norm_type, terms.group, extras)
+        if terms.spike_rule is not None:
+            extras, shortness, usual_square = extras[:-2], extras[-2:-1] + 1, extras[-1:]
         total, flags, tickets = total[None], extras[:COUNTED].clamp(max=1), [extras[COUNTED:]]
     if scaling.assumed:  # a step that is not bad is not suspect either
         flags = flags * torch.maximum(1 - table.certain, flags[Flag.IN_A_ROW])
     figures: Sequence[Tensor] = ()
     if terms.spike_rule is not None and history is not None:
         steps = counts[Flag.STEPS] if terms.renews else None
-        skipping, history = terms.spike_rule.judge(history, total, steps)
-        flags, figures = torch.maximum(flags, skipping), history[1:]
+        if terms.usual_square is not None and usual_square is not None:
+            max_norm = math.inf if terms.max_norm is None else terms.max_norm
+            max_norm = max_norm if terms.clipped_by is None else 0.0
+            history = terms.spike_rule.resumed(history, usual_square.sqrt(), max_norm)
+        skipping, history, figures = terms.spike_rule.judge(history, total, steps, shortness)
+        flags = torch.maximum(flags, skipping)
 
     # A total keeps its value. A run of steps keeps it only while its flag holds.
     counts = torch.addcmul(flags, counts, torch.maximum(table.totals, flags))

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
+from guarded.compiler.frames import uncompiled
 from guarded.optim.clipping import order_of
 from guarded.optim.layouts import require_group
 from guarded.optim.scalars import as_scalar
@@ -27,11 +29,10 @@ class Settings:
     run_log: Any
     spikes: Spikes | None = None  # True and False are taken too
     health_every: int | None = 50
+    others: tuple[nn.Module, ...] = ()  # whose state goes back too; `model` gives the names
 
     def __post_init__(self) -> None:
-        model, scaler, skips = self.model, self.scaler, self.max_skips
-        if model is not None and not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        scaler, skips = self.scaler, self.max_skips
         if scaler is not None and not hasattr(scaler, "is_enabled"):
             raise TypeError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
         if skips is not None and (type(skips) is not int or skips < 0):
@@ -50,6 +51,30 @@ class Settings:
         object.__setattr__(self, "norm_type", p)
         if self.max_norm is not None:
             object.__setattr__(self, "max_norm", _limit(self.max_norm))
+
+
+def split_models(given: Any, parameters: Iterable[Tensor]) -> dict[str, Any]:
+    """The settings `model` and `others`, from what was passed as `model=`."""
+    is_list = isinstance(given, list | tuple)
+    models = list(given) if is_list else [] if given is None else [given]
+    for model in models:
+        if not isinstance(model, nn.Module):
+            kind = f"a list that holds {type(model).__name__}" if is_list else type(model).__name__
+            raise TypeError(f"model must be a torch.nn.Module or a list of them, not {kind}")
+    ids = set(map(id, parameters))
+    trained = [model for model in models if not ids.isdisjoint(map(id, model.parameters()))]
+    named = list(dict.fromkeys(trained or models[:1]))
+    return {"model": as_one(named), "others": tuple(m for m in models if m not in named)}
+
+
+def as_one(models: Sequence[nn.Module]) -> nn.Module | None:
+    """Several models come back as one, each under the name of its class."""
+    if len(models) <= 1:
+        return next(iter(models), None)
+    models = list(map(uncompiled, models))
+    names = [type(model).__name__ for model in models]
+    names = [f"{name}{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+    return nn.ModuleDict(dict(zip(names, models, strict=True)))
 
 
 def _limit(max_norm: Any) -> float | Tensor:

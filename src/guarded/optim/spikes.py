@@ -6,6 +6,7 @@ compares its norm with a limit. The medians behind the limit are taken again eve
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +20,11 @@ PERIOD = 8  # steps from one limit to the next
 _MOST_STEPS = 65536  # in a window
 _ENOUGH_NORMS, _FEWEST_NORMS = 32, 8
 _WITHOUT_A_SPREAD = 100.0  # times the common norm is a spike
+_AFTER_CLIPPING = 1000.0  # the same, for a norm of which only the clipped size is known
 _NO_LIMIT = 1e38  # finite, so that a healthy step's row is
 _COMMON = 0.2  # norms that this share of all steps reach are usual, as those of one task of four
+_PERIODS = range(6, 513)  # of large steps that come back; with a shorter one they are common
+_ABOVE_ITS_TURNS = 2.0  # such a step may exceed its earlier turns by this, and by the usual room
 _SIGMAS_IN_A_CHANGE = 0.954  # the median distance between two draws from a normal distribution
 
 
@@ -71,16 +75,17 @@ def _require_whole(name: str, value: object, least: int, most: int) -> None:
 
 
 class History(NamedTuple):
-    """What the rule carries from step to step. All but `norms` are vectors of one."""
+    """What the rule carries from step to step. All tensors but `norms` are vectors of one."""
 
     norms: Tensor  # oldest first, skipped steps too; 0 or NaN where a step had no finite norm
     limit: Tensor  # above which a norm is a spike
     level: Tensor  # the usual norm
     spread: Tensor  # the standard deviation of its logarithm
     above: Tensor  # steps in a row that were above the limit, whether skipped or not
+    limits: Sequence[Tensor]  # for each step until the next renewal; higher if a large one is due
 
 
-FIGURES = History._fields[1:]  # a step's row ends with them
+FIGURES = History._fields[1:-1]  # a step's row ends with them
 
 
 class Rule:
@@ -91,25 +96,40 @@ class Rule:
         self._warmup = self._enough if options.warmup is None else options.warmup
         self._enough = max(2, min(self._enough, self._warmup))
         self._recent = 2 * options.patience + 1  # so a burst that is skipped is not their median
-        self._length = max(options.window, self._recent)
+        longest = max(options.window, self._recent, 3 * _PERIODS[-1])
+        self._length = PERIOD * math.ceil(longest / PERIOD)
         self._device, self._dtype = device, widest_dtype(device)
-        self._zero = constant([0.0], self._dtype, device)
+        self.zero = constant([0.0], self._dtype, device)
         self._patience = constant([options.patience * s for s in skipping], self._dtype, device)
+        self._turns = _earlier_turns(self._length, device)
 
     def judge(
-        self, history: History, total: Tensor, steps: Tensor | None
-    ) -> tuple[Tensor, History]:
-        """The flags that this norm raises, and the history with it.
+        self, history: History, total: Tensor, steps: Tensor | None, shortness: Tensor | float
+    ) -> tuple[Tensor, History, Sequence[Tensor]]:
+        """The flags that this norm raises, the history with it, and the step's `FIGURES`.
 
-        With `steps`, the number so far, the limit is renewed first.
+        With `steps`, the number so far, the limit is renewed first. `shortness` multiplies it.
         """
         if steps is not None:
             history = self._renewed(history, steps)
-        norm = torch.addcmul(total, total, self._zero)  # Inf becomes NaN, which is above nothing
-        is_above = norm > history.limit
+        limit = history.limits[history.norms.shape[0] - self._length]
+        if isinstance(shortness, Tensor) or shortness > 1:
+            limit = (limit * shortness).clamp(max=_NO_LIMIT)
+        norm = torch.addcmul(total, total, self.zero)  # Inf becomes NaN, which is above nothing
+        is_above = norm > limit
         above = torch.addcmul(is_above, is_above, history.above)
         flags = is_above * (above <= self._patience)
-        return flags, History(torch.cat([history.norms, norm]), *history[1:-1], above)
+        history = history._replace(norms=torch.cat([history.norms, norm]), above=above)
+        return flags, history, (limit, history.level, history.spread, above)
+
+    def resumed(self, history: History, usual: Tensor, max_norm: Tensor | float) -> History:
+        """With a limit for the steps until there are enough norms. `usual` is 0 if not known."""
+        room = torch.where(usual > max_norm / 2, _AFTER_CLIPPING, _WITHOUT_A_SPREAD)
+        limit = torch.where(usual > 0, usual * room, _NO_LIMIT).clamp(max=_NO_LIMIT)
+        return history._replace(limit=limit, limits=[limit] * PERIOD)
+
+    def is_warm(self, steps: int) -> bool:
+        return steps >= self._warmup
 
     def is_due(self, history: History) -> bool:
         """Whether to renew the limit, which also cuts the norms back to the window."""
@@ -132,27 +152,59 @@ class Rule:
         )
         # Where most steps have no gradient, as under a hinge loss, the spread is not known.
         limit = torch.maximum(limit, (count < self._enough) * common * _WITHOUT_A_SPREAD)
-        limit = limit.masked_fill(count < min(self._enough, _FEWEST_NORMS), _NO_LIMIT)
-        limit = limit.masked_fill(steps < self._warmup, _NO_LIMIT).clamp(max=_NO_LIMIT)
-        return History(norms, limit, level, spread, history.above)
+        is_early = (count < min(self._enough, _FEWEST_NORMS)) | (steps < self._warmup)
+        # On a lazy device `where` would force an evaluation.
+        limit = limit.masked_fill(is_early, 0) + history.limit * is_early
+        limit = limit.clamp(max=_NO_LIMIT)
+        return History(
+            norms, limit, level, spread, history.above, self._limits(norms, limit, level)
+        )
 
-    def loaded(self, saved: dict[str, Any] | None) -> History:
-        """From what `to_save` returned, maybe with other options. Without it, an empty one."""
+    def _limits(self, norms: Tensor, limit: Tensor, level: Tensor) -> Sequence[Tensor]:
+        """A large step is due if, at some period, three of its last four turns stood out."""
+        stretches = norms.view(-1, PERIOD)
+        around = stretches.sort(1).values[:, PERIOD // 2, None]
+        sizes = (stretches / torch.maximum(around, level).clamp(min=1e-30)).view(-1)
+        turns = torch.cat([sizes, self.zero]).index_select(0, self._turns)
+        turns = turns.view(PERIOD, -1, 4).sort(2).values
+        # Half way to the limit, in logs, so that one which is only at times a spike counts too.
+        is_regular = turns[:, :, 1] * turns[:, :, 1] * level > limit
+        due = (turns[:, :, 2] * is_regular).max(1).values * _ABOVE_ITS_TURNS
+        limits = (limit * due.clamp(min=1)).clamp(max=_NO_LIMIT)
+        return [limits[at : at + 1] for at in range(PERIOD)]  # a lazy device has no `split`
+
+    def loaded(self, saved: dict[str, Any] | None, steps: int = 0) -> History:
+        """From what `to_save` returned, maybe with other options, or else empty after `steps`."""
         if saved is None:  # timed so that a limit is due at the end of the warm-up
             saved = {**dict.fromkeys(FIGURES, 0), "limit": _NO_LIMIT}
-            saved.update(norms=[], since=-self._warmup % PERIOD)
+            saved.update(norms=[], since=min(0, steps - self._warmup) % PERIOD)
         length = self._length + min(int(saved["since"]), PERIOD)
         parts = ([0.0] * length + saved["norms"])[-length:], *([saved[name]] for name in FIGURES)
-        return History(*(constant(part, self._dtype, self._device) for part in parts))
+        norms, limit, level, spread, above = (constant(p, self._dtype, self._device) for p in parts)
+        limits = self._limits(norms[: self._length], limit, level)
+        return History(norms, limit, level, spread, above, limits)
 
     def to_save(self, history: History) -> dict[str, Any]:
         """Plain numbers, whose shapes a distributed checkpoint does not have to know. It waits."""
-        norms, *figures = (part.cpu().tolist() for part in history)
+        norms, *figures = (part.cpu().tolist() for part in history[:-1])
+        first = next((i for i, norm in enumerate(norms) if norm > 0), len(norms) - 1)
         return {
-            "norms": [norm if norm > 0 else 0.0 for norm in norms],
+            "norms": [norm if norm > 0 else 0.0 for norm in norms[first:]],
             "since": len(norms) - self._length,  # steps, since the limit was renewed
             **{name: value for name, [value] in zip(FIGURES, figures, strict=True)},
         }
+
+
+def _earlier_turns(length: int, device: torch.device) -> Tensor:
+    """For each of the next steps and each period, the places of four earlier turns in the norms.
+
+    For a turn that is still to come the one before stands in. One that is too old is at `length`.
+    """
+    ahead = torch.arange(PERIOD, device="cpu")[:, None, None]
+    periods = torch.tensor(_PERIODS, device="cpu")[:, None]
+    back = torch.maximum(torch.arange(1, 5, device="cpu"), ahead // periods + 1) * periods
+    places = length + ahead - back
+    return constant(places.masked_fill(places < 0, length).flatten().tolist(), torch.long, device)
 
 
 def require_saved(saved: Any) -> None:

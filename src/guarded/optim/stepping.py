@@ -24,10 +24,11 @@ from guarded.optim.settings import Settings
 from guarded.optim.several import Several
 from guarded.optim.updates import Updater
 from guarded.records import verdict
-from guarded.runtime import backward, calls, pending, steps
+from guarded.runtime import backward, calls, capture, pending, steps
 
 _SCALED, _BACKWARD = operator.attrgetter("scaled"), operator.attrgetter("backward")
 _FIRST_STEPS = 3  # in which the set-up is looked at
+_MANY_WAITS = 16
 
 
 class _BadEvaluation(Exception):
@@ -56,6 +57,7 @@ class Stepper:
         self._clears_gradients = False  # in its own step, so a skipped one must too
         self._steps, self.is_new = 0, True
         self._had_graphs, self._forward = False, -1
+        self._waits = 0  # for the sake of the models' state
         self._warned: set[str] = set()
 
     def configure(self, **changes: Any) -> None:
@@ -85,6 +87,8 @@ class Stepper:
             if decision is None:
                 decision = self._decide(scaler_says)
                 self._update(decision)
+            else:
+                self._end_state(decision, is_skipped=bool(decision.outcome().skip), is_known=True)
             ledger.add(decision)
         if any(map(_BACKWARD, decision.taken.entries)):
             self._had_graphs, self._forward = True, steps.latest.number
@@ -100,9 +104,17 @@ class Stepper:
                 "is skipped; give all ranks equally many steps"
             )
         if not decision.captured:
+            if ledger.decider.batches is not None:
+                ledger.decider.batches.await_eager_call()
             ledger.settle(wait=False)
             pending.safe_point(threading.get_ident())
         return loss
+
+    def abandon(self) -> None:
+        """The step was interrupted, maybe before it could take a bad batch's state back."""
+        with self.ledger.lock, torch.no_grad():
+            self.ledger.keeper.state.look()
+            self.ledger.keeper.state.put_back()
 
     def _had_a_forward(self) -> bool:
         """With no backward, as in an epoch that only renews the statistics of BatchNorm."""
@@ -140,8 +152,10 @@ class Stepper:
             scaling = Scaling(
                 any(map(_SCALED, taken.entries)) if scaler is None else scaler.is_enabled()
             )
+        state, clipped_by = self.ledger.keeper.state, scaler_says.get("clipped_by")
+        state.look()
         return self.ledger.decider.decide(
-            self.settings, taken, scaling, captured, scaler_says.get("clipped_by"), may_be_a_spike
+            self.settings, taken, scaling, captured, state.snapshot, clipped_by, may_be_a_spike
         )
 
     def _update(self, decision: Decision) -> None:
@@ -150,19 +164,23 @@ class Stepper:
         for updater in self.updaters:
             routes.append(updater.router.choose(skip.device))
         dearest, at_once = max(routes), skip.is_cpu and verdict.clock is None
-        if at_once or dearest >= Route.CREATE:
+        state = self.ledger.keeper.state
+        if at_once or dearest >= Route.CREATE or self._waits_for_state(decision):
             if not at_once:
                 self._own_up_to_waiting(decision, routes)
             outcome, skip = decision.outcome(), None
             if outcome.skip:
                 if self._clears_gradients:
                     self.optimizer.zero_grad()
+                self._end_state(decision, is_skipped=True, is_known=True)
                 return
             if outcome.over == 1 and decision.scaling.in_gradients is None:
                 divisor = None
             elif outcome.over > 1e30 or dearest >= Route.WAIT:  # too much for a fused kernel
                 _divide(decision.parameters, divisor)
                 divisor = None
+        elif state.snapshot:  # before the update, so that its hooks see what stays
+            decision.overwritten = state.snapshot.put_back_if(skip)
         if len(routes) > 1 and private.has_step_hooks(self.optimizer):
             hooked = Optimizer.profile_hook_step(
                 lambda _: self._take(decision, routes, divisor, skip)
@@ -172,6 +190,40 @@ class Stepper:
             self._take(decision, routes, divisor, skip)
         if skip is None and decision.parameters and self.ledger.holdings.partitions is None:
             self._clears_gradients = decision.parameters[0].grad is None
+        self._end_state(decision, is_skipped=False, is_known=skip is None)
+
+    def _waits_for_state(self, decision: Decision) -> bool:
+        state, device = self.ledger.keeper.state, decision.ruling.skip.device
+        if decision.captured or not state.needs_the_host(device, decision.scaling.assumed):
+            return False
+        self._waits += 1
+        if self._waits == _MANY_WAITS:
+            self._warn_once(
+                "the host waits for the device in each step that changes the shape of a tensor in "
+                "the model, or one that lies on the CPU, since only the host could take that back; "
+                "keep such state in a buffer of a fixed shape"
+            )
+        return True
+
+    def _end_state(self, decision: Decision, is_skipped: bool, is_known: bool) -> None:
+        """If the verdict is not known, the device has selected the state already."""
+        state = self.ledger.keeper.state
+        if is_skipped:
+            decision.overwritten = state.put_back(only_overflowed=not decision.outcome().suspect)
+        elif state.snapshot and self._may_write_state():
+            state.look()
+            state.take()
+        elif is_known:
+            state.take()
+        if decision.captured:
+            capture.hold_forever(state.snapshot.memory())
+        elif not is_skipped:
+            state.end_step()
+        self.ledger.keeper.after_step()
+
+    def _may_write_state(self) -> bool:
+        members = [self.optimizer, *(updater.optimizer for updater in self.updaters)]
+        return private.has_global_step_hooks() or any(map(private.has_step_hooks, members))
 
     def _take(self, decision: Decision, routes: list[Route], divisor: Any, skip: Any) -> None:
         """`skip` is None if the step is known to be good."""
@@ -203,11 +255,15 @@ class Stepper:
             if left:  # inside, so that no hook runs before all have been checked
                 Optimizer.profile_hook_step(functools.partial(step_and_check, left[1:]))(left[0])
             elif (found := ledger.search_after_update(decision)) is not None:
-                for roll_back in ways_back:
-                    roll_back()
                 ledger.refuse(decision, dataclasses.replace(found, exact=True))
+            else:
+                ways_back.clear()
 
-        Optimizer.profile_hook_step(functools.partial(step_and_check, risky[1:]))(risky[0])
+        try:
+            Optimizer.profile_hook_step(functools.partial(step_and_check, risky[1:]))(risky[0])
+        finally:  # also at Ctrl-C, before the update has been checked
+            for roll_back in ways_back:
+                roll_back()
 
     def _step_with_evaluations(self, closure: Any, scaler_says: Any) -> tuple[Any, Decision | None]:
         """Judge and clip each evaluation. One that is bad takes the whole step back."""
@@ -247,6 +303,10 @@ class Stepper:
             loss = losses[0]
             if roll_back is not None:
                 roll_back()
+        except (KeyboardInterrupt, SystemExit):
+            if roll_back is not None:
+                roll_back()
+            raise
         if not decisions and not self._needs_closure:  # it ignores closures, so stepped unjudged
             self._takes_closure = False
             if roll_back is not None:

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from guarded.compiler import private
 from guarded.optim.evidence import Flag
 from guarded.optim.routes import CAPTURABLE_DEVICES, KEPT_ON_THE_HOST, Router
-from guarded.optim.selecting import Copy, bits_of
 from guarded.records.verdict import LAZY_DEVICES, Verdict
+from guarded.state.selecting import Copy, bits_of
 
 _PIECES = 8  # an undone step copies about this share of the weights and state at a time
 _SMALLEST_PIECE = 2**20  # elements
@@ -89,12 +89,20 @@ class Updater:
                     still = (skip + (rate == 0)).clamp(max=1).reshape(())
                     parts = [(weight_bits, still), (state, skip)]
             copies = [(Copy(tensors), flag) for tensors, flag in parts]
-            private.step_twin(optimizer, [group], {})
-            for before, flag in copies:
-                before.put_back_if(flag)
-            del copies, before
+            try:
+                private.step_twin(optimizer, [group], {})
+                _put_back(copies)
+            except BaseException:  # as Ctrl-C, whose handler may save the weights
+                _put_back(copies)
+                raise
+            del copies
         if counts:
             self._owed.append((verdict, counts))
+
+
+def _put_back(copies: list[tuple[Copy, Tensor]]) -> None:
+    for before, flag in copies:
+        before.put_back_if(flag)
 
 
 def _fold_in_twin(given: dict[str, Any], optimizer: Optimizer) -> None:

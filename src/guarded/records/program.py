@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import GraphModule, Node
 
 from guarded.compiler.private import pytree
@@ -36,6 +38,7 @@ class Program:
     arguments: Sequence[Argument] = ()
     graph_break: Sequence[Place] = ()  # the stack of the break that ends the graph
     resumed_at: Place | None = None  # the break that it continues from
+    modules: Sequence["weakref.ref[nn.Module]"] = ()  # that it was traced with, outermost first
     recycles_outputs: bool = False  # CUDA graphs overwrite them on the next step
     uses_float16: bool = False
     alarms: bool = False  # its gradients end in no `.grad`, so no optimizer can judge them

@@ -13,7 +13,6 @@ from guarded.fault import Fault, places_of, short_path
 FORMAT = "guarded.runlog"
 VERSION = 2
 
-_LINES_AROUND = 3
 _MOST_SOURCES = 5
 
 
@@ -48,12 +47,12 @@ def step(
 
 
 def fault(fault: Fault) -> str:
-    """The source is copied, since the log may be read where the code is not."""
+    """The blamed lines are copied, since the log may be read where the code is not. No others are:
+    a log gets passed around, and the next line may hold a key."""
     sources = []
     for file, line in places_of(fault)[:_MOST_SOURCES]:
-        first = max(1, line - _LINES_AROUND)
-        text = [row.rstrip() for row in linecache.getlines(file)[first - 1 : line + _LINES_AROUND]]
-        sources.append({"file": short_path(file), "line": line, "first": first, "text": text})
+        text = [row.rstrip() for row in linecache.getlines(file)[line - 1 : line]]
+        sources.append({"file": short_path(file), "line": line, "first": line, "text": text})
     return _line(type="fault", fault=fault.to_dict(), report=str(fault), sources=sources)
 
 

@@ -6,11 +6,13 @@ import contextlib
 import errno
 import logging
 import os
+import re
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+from guarded import terminating
 from guarded.fault import Fault
 from guarded.ranks import current_rank
 from guarded.runlog import lines
@@ -22,6 +24,11 @@ _PATIENCE = 2.0  # a disk that takes longer over one write is taken to hang
 _LAST_PATIENCE = 30.0  # the same, for a flush
 _CAPACITY = 200_000  # numbers waiting to be written: about 7 MB
 _COST_OF_A_STEP = 12  # in numbers, beside its norms
+# The start of a run, or a step, for a log whose first lines were cut away.
+_OUR_LINE = re.compile(
+    rb'^\{"type": ?"(start", ?"format": ?"guarded\.runlog"|step", ?"step":.*"clip":.*"norms":)',
+    re.M,
+)
 
 
 class _Step(NamedTuple):
@@ -70,6 +77,8 @@ class RunLog:
         _prepare(self.path)
         self._write([])
         _logs.add(self)
+        opened.append(self.path)
+        terminating.listen()
 
     def step(
         self,
@@ -82,6 +91,7 @@ class RunLog:
         modules: tuple[str, ...],
         norms: Sequence[float],
     ) -> None:
+        terminating.listen()  # the script may have set a handler since
         entry = _Step(step, loss, norm, clip, skipped, modules, tuple(norms))
         self._add(entry, _COST_OF_A_STEP + len(norms))
 
@@ -179,6 +189,8 @@ class RunLog:
         with open(self.path, "a+b", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             text = []
+            if not _is_a_log(file):  # another file has been put in its place
+                raise ValueError("it is not a run log")
             if size:
                 file.seek(size - 1)
                 text += [] if file.read(1) == b"\n" else ["\n"]
@@ -210,13 +222,15 @@ class RunLog:
         """A newer optimizer has taken the path, and this one still steps. Keep the two apart."""
         stem, extension = os.path.splitext(shared := self.path)
         taken, number = {other.path for other in list(_logs)}, 1
-        while self.path in taken:
+        while self.path in taken or not may_append_to(self.path):
             self.path, number = f"{stem}.{number}{extension}", number + 1
         self._displaced = self._started = False
+        opened.append(self.path)
         log.warning("two optimizers share the run log %s; the older uses %s", shared, self.path)
 
 
 _logs: "weakref.WeakSet[RunLog]" = weakref.WeakSet()
+opened: list[str] = []  # the path of each log that this process has written to
 
 
 def _prepare(path: str) -> None:
@@ -224,17 +238,39 @@ def _prepare(path: str) -> None:
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "a+b") as file:
-            size = os.fstat(file.fileno()).st_size
-            file.seek(0)
-            head = file.read(min(size, 4096))
+            is_a_log = _is_a_log(file)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return
         raise ValueError(f"cannot write the run log {path!r}: {error}") from error
-    head = head.removeprefix(codecs.BOM_UTF8).strip()
-    is_ours = head.startswith(b"{") and (lines.FORMAT.encode() in head or b'"norms"' in head)
-    if not is_ours and not lines.start(0).encode().startswith(head):
+    if not is_a_log:
         raise ValueError(f"{path!r} is not a run log in UTF-8; move it, or choose another run_log")
+
+
+def may_append_to(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return _is_a_log(file)
+    except OSError:
+        return not os.path.lexists(path)
+
+
+def _is_a_log(file: BinaryIO) -> bool:
+    """An empty file counts, and so does one that was cut off inside its first line."""
+    size = os.fstat(file.fileno()).st_size
+    file.seek(0)
+    head = file.read(min(size, 4096)).removeprefix(codecs.BOM_UTF8).strip()
+    if head.startswith(b"{") and _OUR_LINE.search(head):
+        return True
+    return lines.start(0).encode().startswith(head)
+
+
+def flush_all() -> None:
+    for run_log in list(_logs):
+        run_log.flush()
+
+
+terminating.flushes.append(flush_all)
 
 
 @atexit.register

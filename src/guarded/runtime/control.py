@@ -26,7 +26,8 @@ def check() -> None:
     """Wait for the device, and raise the first fault that is pending.
 
     Call it before saving a checkpoint and at the end of training. Any thread may call it. Once
-    it has returned, the weights and the state of every protected optimizer are finite.
+    it has returned, it is safe to save: the weights, the buffers and the state of every protected
+    optimizer are finite, and its last steps have not all failed on these weights.
 
     >>> guarded.check()
     """
@@ -78,6 +79,8 @@ def reset() -> None:
     capture.replays(wait=True)
     backward.unfinished.clear()
     pending.queue.clear()
+    pending.introduced.clear()
+    pending.repeats.forget()
     fused_norms.forget()
     history.forget()
     coverage.forget()

@@ -28,7 +28,7 @@ def judge(entry: Entry) -> tuple[Fault, Options] | None:
     if sink[0].step.reported:
         return None
     options, fault = sink[0].program.options, None
-    if entry.abandoned and options.on_fault == "raise":  # it would hit whatever runs by now
+    if entry.abandoned and options.on_fault in (None, "raise"):  # it would hit whatever runs now
         options = dataclasses.replace(options, on_fault="warn")
     if entry.scaled:
         fault = forward_fault(entry, sink)

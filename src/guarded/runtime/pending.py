@@ -1,6 +1,7 @@
 """The one queue in which records wait for their verdicts, and the safe points that act on it."""
 
 import atexit
+import dataclasses
 import itertools
 import operator
 import sys
@@ -9,16 +10,23 @@ import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, Protocol
 
+import torch
+from torch import nn
+
+from guarded import terminating
 from guarded.blame.marks import codes_of
 from guarded.fault import Fault
+from guarded.options import Options
 from guarded.passes.plan import Role
 from guarded.passes.readings import stored
 from guarded.records import verdict
 from guarded.records.entry import Entry
+from guarded.records.program import Program
 from guarded.records.record import Step
 from guarded.records.verdict import Verdict
 from guarded.runtime import capture, norms
 from guarded.runtime.judging import act, judge
+from guarded.runtime.repeats import Repeats
 
 BACKLOG = 1024  # past this many entries, the oldest is waited for
 _PARTS = operator.attrgetter("parts")
@@ -28,9 +36,12 @@ class Owner(Protocol):
     """A protected optimizer. It sends the readings of the entries that it adopts with its step."""
 
     holdings: Any  # the `ids` of its parameters
-    buffers: Any  # can `save` those that a step is about to change
+    keeper: Any  # is told of models and graphs, to find the state that a skip takes back
+    is_in_use: bool
     open_step: Any  # can `adopt` an entry, and `notice_cleared_gradients`
 
+    @property
+    def raises(self) -> bool: ...
     def add_to_last_step(self, entry: Entry) -> None: ...
     def settle(self, wait: bool, polls: bool = False) -> None: ...
     def require_finite(self) -> None: ...
@@ -41,6 +52,9 @@ class Owner(Protocol):
 queue: dict[Entry, None] = {}  # oldest first
 owners: tuple["weakref.ref[Owner]", ...] = ()
 open_steps: set["weakref.ref[Owner]"] = set()  # the owners whose gradients hold a backward
+introduced: dict[object, object] = {}  # it holds what keeps the ids in its keys from being reused
+compiled_models = weakref.WeakKeyDictionary[nn.Module, None]()  # with guarded, oldest first
+repeats = Repeats()
 _lock = threading.RLock()
 
 
@@ -56,6 +70,7 @@ def add_owner(owner: Owner) -> None:
 
     global owners
     owners = (*owners, weakref.ref(owner, remove))
+    introduced.clear()
 
 
 def live_owners() -> list[Owner]:
@@ -68,11 +83,31 @@ def notice_cleared_gradients(zeroed_too: bool = False) -> None:
             owner.open_step.notice_cleared_gradients(zeroed_too)
 
 
-def before_update(state: Sequence[Any], updated: Sequence[int]) -> None:
-    """A graph with these arguments is about to update some, which a skip must take back."""
-    for reference in owners:
-        if (owner := reference()) is not None and not owner.holdings.ids.isdisjoint(map(id, state)):
-            owner.buffers.save(list(map(state.__getitem__, updated)))
+def add_compiled(module: nn.Module) -> None:
+    compiled_models[module] = None
+    for owner in live_owners():
+        owner.keeper.consider([module])
+
+
+def introduce(key: object, program: Program, arguments: Sequence[Any], root: Any) -> None:
+    """A graph is about to run for a module, and some owner has not seen the two together."""
+    introduced[key] = root
+    with torch.no_grad():
+        for owner in live_owners():
+            owner.keeper.meet(program, arguments, root)
+
+
+def with_default_action(options: Options) -> Options:
+    """In a protected run, a fault that skips no step must not end the run."""
+    if options.on_fault is not None:
+        return options
+    in_use = [owner for owner in live_owners() if owner.is_in_use]
+    goes_on = bool(in_use) and not any(owner.raises for owner in in_use)
+    return dataclasses.replace(options, on_fault=_log if goes_on else "raise")
+
+
+def _log(fault: Fault) -> None:
+    repeats.log("No step was skipped for this", fault)
 
 
 def submit(entry: Entry, after_step_of: "weakref.ref[Owner] | None" = None) -> None:
@@ -152,7 +187,7 @@ def safe_point(thread: int | None, wait: bool = False, just_ended: Container[Ste
         found = judge(entry)
         entry.release()
         if found is not None:
-            act(*found)
+            act(found[0], with_default_action(found[1]))
 
 
 def lift_futile_claims() -> None:
@@ -211,8 +246,11 @@ def _print_what_is_left() -> None:
         if entry.replay is not None:
             capture.rewind(entry)
         if found := judge(entry):
-            fault, options = found
+            fault, options = found[0], with_default_action(found[1])
             if options.on_fault == "raise":
                 print(f"guarded: at exit, a fault was still pending: {fault}", file=sys.stderr)
                 return  # the later ones are most likely its consequences
             act(fault, options)
+
+
+terminating.reports.append(_print_what_is_left)

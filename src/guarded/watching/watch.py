@@ -15,7 +15,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 def watch(
     module: ModuleT,
     *,
-    on_fault: str | Callable[[Fault], object] = "raise",
+    on_fault: str | Callable[[Fault], object] | None = None,
     stop: bool = True,
     process_group: Any = None,
 ) -> ModuleT:
@@ -25,8 +25,9 @@ def watch(
     and keyed tensors; the report names the feature that was bad.
 
     Args:
-        on_fault: "raise", "warn", or a callable that takes the `Fault`. A protected optimizer
-            handles the faults of its steps itself.
+        on_fault: "raise", "warn", or a callable that takes the `Fault`. By default a fault is
+            raised, or only logged while a protected optimizer lives. That handles the faults of
+            its own steps itself.
         stop: if one entering gradient is non-finite, replace all of them by zeros, which keeps
             tables that update inside backward clean.
         process_group: the ranks that must stop together. Found by itself for TorchRec.

@@ -81,6 +81,9 @@ class Journal(contextlib.ExitStack):
         if isinstance(value, Tensor):
             if value.is_leaf and value.requires_grad:
                 self.callback(setattr, value, "grad", value.grad)
+            elif type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
+                # No operator tells of `value.data = ...`.
+                self.callback(_point_back, value, value.data)
         elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
             self._note_stream(value)
         elif isinstance(value, tuple):
@@ -132,3 +135,8 @@ def _put_back(value: Tensor, before: Tensor, version: int | None) -> None:
         value.detach().copy_(before)
     if version is not None:
         dispatch.set_versions([value], [version])
+
+
+def _point_back(value: Tensor, before: Tensor) -> None:
+    if not value.is_nested and private.storage_key(value) != private.storage_key(before):
+        value.data = before

@@ -38,32 +38,27 @@ class Copy:
             for live in self._live
         ]
 
-    def refresh(self) -> None:
-        """In the same memory, which a captured step relies on."""
-        for index, live in enumerate(self._live):
-            if _has_foreach(live):
-                private.foreach_copy_(self._old[index], live)
-            else:
-                self._old[index] = [tensor.clone() for tensor in live]
-
     def put_back_if(self, flag: Tensor) -> None:
-        """`flag` is 0-dim and exactly 0 or 1. This uses the copy up."""
+        """`flag` is 0-dim and exactly 0 or 1. This uses the copy up, but may be called again."""
         for live, old in zip(self._live, self._old, strict=True):
             if _has_foreach(live) and live[0].numel() >= _LARGE:
                 back = flag.to(live[0].device, torch.bool)
                 for tensor, value in zip(live, old, strict=True):
                     torch.where(back, value, tensor, out=tensor)
-                continue
-            if _has_foreach(live):
+            elif _has_foreach(live):
                 back = flag.to(live[0].device, live[0].dtype)
                 private.foreach_mul_(old, back)
                 private.foreach_add_(old, private.foreach_mul(live, 1 - back))
                 private.foreach_copy_(live, old)  # a copy, since tied weights come twice
-                continue
-            # On a lazy device `where` and `copy_` force an evaluation. Adding -0 changes no bit.
-            back, zero = flag.to(live[0].device) != 0, -0.0 if live[0].is_floating_point() else 0
-            for tensor, value in zip(live, old, strict=True):
-                tensor.masked_fill_(back, zero).add_(value.masked_fill_(back == 0, zero))
+            else:
+                select_lazily(live, old, flag.to(live[0].device) != 0)
+
+
+def select_lazily(live: Sequence[Tensor], old: Sequence[Tensor], back: Tensor) -> None:
+    """On a lazy device `where` and `copy_` force an evaluation. Adding -0 changes no bit."""
+    zero = -0.0 if live[0].is_floating_point() else 0
+    for tensor, value in zip(live, old, strict=True):
+        tensor.masked_fill_(back, zero).add_(value.masked_fill_(back == 0, zero))
 
 
 def _has_foreach(tensors: Sequence[Tensor]) -> bool:

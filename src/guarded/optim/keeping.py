@@ -1,0 +1,102 @@
+"""Which models' state a protected optimizer takes back, and what it reports about that state."""
+
+import dataclasses
+import logging
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from guarded.blame import names
+from guarded.blame.finding import Finding
+from guarded.compiler.frames import uncompiled
+from guarded.fault import Fault
+from guarded.optim import statistics
+from guarded.optim.explaining import SPOILT_SINCE
+from guarded.optim.ownership import Holdings
+from guarded.optim.settings import Settings
+from guarded.records.program import Program
+from guarded.runtime import pending, steps
+from guarded.state.models import ModelState
+
+log = logging.getLogger("guarded")
+
+_keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
+
+
+class Keeper:
+    def __init__(self, holdings: Holdings, settings: Settings) -> None:
+        self._holdings, self.state = holdings, ModelState(lambda: holdings.ids)
+        self._forward = steps.latest  # the newest one that a step has dealt with
+        self._had_run = bool(steps.latest.records)
+        self.configure(settings)
+        self.consider(list(pending.compiled_models))
+        _keepers.add(self)
+
+    def configure(self, settings: Settings) -> None:
+        models = {uncompiled(other): type(other).__name__ for other in settings.others}
+        if settings.model is not None:
+            models = {uncompiled(settings.model): "", **models}
+        for model in models:
+            statistics.remove_hooks(model)
+        self.state.add(models)
+
+    def consider(self, models: Sequence[nn.Module], in_a_forward: bool = False) -> None:
+        """Keep the state of those that hold a parameter of this optimizer."""
+        self._holdings.refresh()
+        ours = [model for model in models if not self._holdings.ids.isdisjoint(_weights(model))]
+        self.state.add(dict.fromkeys(ours, ""), in_a_forward)
+
+    def meet(self, program: Program, arguments: Sequence[Any], root: Any) -> None:
+        """A graph is about to run for a module that it has not served since this was made."""
+        self.consider(names.models(root), in_a_forward=True)
+        ids, given = self._holdings.ids, set(map(id, arguments))
+        holds_weights = not ids.isdisjoint(given)
+        if root is None and holds_weights:
+            # A compiled function. Its graph may since be serving another model of the same kind.
+            traced = [module for reference in program.modules if (module := reference())]
+            if any(not (ids & given).isdisjoint(_weights(module)) for module in traced):
+                self.state.add(dict.fromkeys(traced, ""), in_a_forward=True)
+        if holds_weights or self.state.holds_any(given):
+            updated = [arguments[index] for index in program.updated_buffers]
+            self.state.meet(arguments, updated, program.trains, program.options.ignores)
+
+    def after_step(self) -> None:
+        """Another optimizer's skip must not undo what this one's step has left in its modules."""
+        self._forward, self._had_run = steps.latest, bool(steps.latest.records)
+        if len(_keepers) > 1 and self.state.snapshot:
+            for other in list(_keepers):
+                if other is not self:
+                    other.state.follow(self.state.trained)
+
+    def first_bad(self, is_interrupted: bool) -> Finding | None:
+        """A buffer that is not safe to save. What a batch has spoilt since the last step goes back
+        first, as the next step would take it back."""
+        found = self.state.first_bad()
+        has_run = steps.latest is not self._forward or bool(steps.latest.records) > self._had_run
+        if found and (has_run or is_interrupted) and self.state.is_restored(found[0].path):
+            log.warning(
+                "`%s` was spoilt after the last step, so the buffers are back to what that left",
+                found[0].path,
+            )
+            self.state.look()
+            self.state.put_back()
+            found = self.state.first_bad()
+        if found is None:
+            return None
+        slot, kind = found
+        why = "no skip has put it back; check initialisation, loading and the code that writes it"
+        module = slot.path.rpartition(".")[0] or None
+        return Finding("parameter", kind, module=module, tensor=slot.path, exact=True, why=why)
+
+    def blamed_on_the_batch(self, fault: Fault) -> Fault:
+        """Blame sees only that a buffer was bad when a graph or a module read it."""
+        if fault.phase != "parameter" or not self.state.is_restored(fault.tensor or ""):
+            return fault
+        rows = ((k, SPOILT_SINCE if k == "why" else text) for k, text in fault.details)
+        return dataclasses.replace(fault, details=tuple(rows))
+
+
+def _weights(model: nn.Module) -> list[int]:
+    return list(map(id, model.parameters()))

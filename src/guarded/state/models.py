@@ -1,0 +1,265 @@
+"""The buffers and tensor attributes of some models, as the last good step left them.
+
+Nobody is asked who wrote a tensor. Each step looks at which tensors the models now hold, and then
+either puts the snapshot back or takes a new one.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guarded.compiler import private
+from guarded.fault import Kind
+from guarded.state import loading
+from guarded.state.inventory import Inventory
+from guarded.state.slots import ABSENT, Slot, alias_of, bytes_of, can_be_copied
+from guarded.state.snapshot import Overwritten, Snapshot
+from guarded.state.watching import Watcher
+
+_FIRST_STEP_SHARE = 0.02  # of the weights' bytes, for large tensors that may turn out to change
+_LEAST_ROOM = 2**20  # bytes
+
+
+class ModelState:
+    """A step calls `look`, and then `put_back`, or `end_step` after `take` or a select."""
+
+    def __init__(self, weights: Callable[[], Collection[int]]) -> None:
+        """`weights` gives the ids of the optimizer's parameters."""
+        self._weights = weights
+        self.trained: list[nn.Module] = []  # the modules that it trains
+        self._loose = nn.Module()  # holds what graphs update outside the models
+        self._models = {self._loose: ""}  # each with what goes before the names in it
+        self.inventory = Inventory(self._models)
+        self.snapshot = Snapshot[Slot]({})
+        self._watcher = Watcher()
+        self._steps, self._has_skipped = 0, False  # the first are those not known to be skipped
+        self._surprises: list[Slot] = []  # changes in this step that no select could take back
+        self._is_stale = False  # the next step must take the models as they then are
+
+    def add(self, models: Mapping[nn.Module, str], in_a_forward: bool = False) -> None:
+        known = self.inventory.by_module
+        if fresh := {model: prefix for model, prefix in models.items() if model not in known}:
+            inner = {part for model in fresh for part in model.modules() if part is not model}
+            models = self._models | fresh
+            self._models = {model: prefix for model, prefix in models.items() if model not in inner}
+            loading.listen(self.renew)
+            self._scan(in_a_forward)
+            self._lay_out()
+
+    def meet(
+        self,
+        arguments: Sequence[Any],
+        updated: Sequence[Tensor],
+        are_probed: bool,
+        ignores: Callable[[str], bool],
+    ) -> None:
+        """A guarded graph is about to run for the first time, and to update some arguments."""
+        given, written = set(map(id, arguments)), set(map(id, updated))
+        held = {id(slot.now()) for slot in self.inventory.slots}
+        for tensor in (tensor for tensor in updated if id(tensor) not in held):
+            holder = nn.Module()
+            private.buffers_of(holder)["buffer"] = tensor
+            self._loose.add_module(f"unnamed{len(private.children_of(self._loose))}", holder)
+        if not held >= written:
+            loading.listen(self.renew)
+            self._scan(in_a_forward=True)
+        met = [slot for slot in self.inventory.slots if slot.is_state and id(slot.now()) in given]
+        for slot in met:
+            if not (self._steps or slot.is_met) and slot.has_moved():
+                slot.note_change(0)
+            slot.is_ignored = ignores(slot.path)
+            slot.changes |= id(slot.now()) in written
+            slot.is_probed |= are_probed and id(slot.now()) in written
+        if written or any(slot.is_ignored for slot in met):
+            self._lay_out()
+        if not (self._steps or self._has_skipped):
+            # Training starts from what the user has set by hand since `protect`.
+            self._renew([slot for slot in met if not (slot.is_met or slot.bad_kind())], True)
+        for slot in met:
+            slot.is_met = True
+
+    def holds_any(self, ids: Collection[int]) -> bool:
+        return any(slot.is_state and id(slot.now()) in ids for slot in self.inventory.slots)
+
+    def look(self) -> None:
+        """Find what has been assigned since the last step."""
+        if self.inventory.is_out_of_date():
+            self._scan()
+        self._surprises = self.inventory.new_tensors() if self._is_stale else []
+        if not self.inventory.holds_the_same_tensors():
+            moved = [slot for slot in self.inventory.tensors if slot.has_moved()]
+            self._adopt([s for s in moved if s.is_assigned and s in self.snapshot and s.fits()])
+            self._surprises += [slot for slot in moved if slot.has_moved()]
+            self.inventory.note_tensors()
+
+    def needs_the_host(self, device: torch.device, is_scaled: bool) -> bool:
+        """Whether this step can only be taken back by a host that knows its verdict."""
+        if self._surprises:
+            return True
+        if not self._steps and (self._watcher.slots or (is_scaled and self.snapshot)):
+            return True
+        return device.type != "cpu" and self.snapshot.has_changed_on_the_host()
+
+    def take(self) -> None:
+        if not self._surprises:  # else `end_step` copies all
+            self.snapshot.take()
+
+    def end_step(self) -> None:
+        """Not inside a capture, where nothing can be set up."""
+        self._steps += 1
+        for slot in self._surprises:
+            slot.note_change(self._steps)
+        if self._surprises or self._is_stale:
+            self._start_again()
+        if self._watcher.slots:
+            for slot in (changed := self._watcher.changed(self._steps)):
+                slot.changes = True
+            if changed or self._steps == 1:
+                self._lay_out()
+
+    def put_back(self, only_overflowed: bool = False) -> Overwritten:
+        """The step was skipped. A loss scale that was too high may have been the only cause."""
+        is_first = not (self._steps or self._has_skipped)
+        if only_overflowed and is_first and not self._is_spoilt():
+            # This is how float16 runs begin, so it must not undo what was set by hand. Where no
+            # graph has shown us the start of the forward, that one sound forward stays.
+            unseen = (slot for slot in self.inventory.slots if not slot.is_met)
+            self._renew([slot for slot in unseen if not _keeps_statistics(slot.module)], True)
+            self.look()
+        self._has_skipped = True
+        overwritten = self.snapshot.put_back()
+        # A tensor of a new shape may go with a length or a flag that is no tensor, and that stays.
+        spoilt = {slot.module for slot in self._surprises if slot.bad_kind()}
+        for slot in self._surprises:
+            if isinstance(now := slot.now(), nn.Parameter):
+                goes_back = slot.has_shape_of(now) and now.grad is None
+            else:
+                goes_back = slot.has_shape_of(now) or slot.module in spoilt
+            if goes_back and now is not ABSENT:
+                slot.put_back()
+        if not self._steps:
+            self._reset_spoilt_statistics()
+        if self._surprises or self._is_stale:
+            self._start_again()
+        return overwritten
+
+    def renew(self, modules: Iterable[nn.Module] | None = None) -> None:
+        """A skip must go back to what these modules now hold, as after a load. None means all."""
+        self._renew(self.inventory.slots if modules is None else self.inventory.of(modules), True)
+
+    def renew_if_finite(self) -> None:
+        """For a trainer, after hooks that may have reset or set state on purpose. This waits."""
+        if not self._is_spoilt():
+            self._renew([slot for slot in self.inventory.slots if slot in self.snapshot], False)
+
+    def follow(self, modules: Iterable[nn.Module]) -> None:
+        """Another optimizer trains these modules, and it has just made a step."""
+        self._renew([slot for slot in self.inventory.of(modules) if slot in self.snapshot], False)
+
+    def first_bad(self) -> tuple[Slot, Kind] | None:
+        """A buffer that is not safe to save. This waits."""
+        for slot in Inventory(self._models, self.inventory).slots:
+            is_saved = slot.is_buffer or (slot.changes and slot.is_state and slot.is_parameter())
+            if is_saved and not slot.is_ignored and (kind := slot.bad_kind()):
+                return slot, kind
+        return None
+
+    def is_restored(self, path: str) -> bool:
+        """Whether a skip gives the tensor of this name finite values again. This waits."""
+        slots = (s for s in self.inventory.slots if s.path == path and s in self.snapshot)
+        return any(bool(self.snapshot.copy_of(slot).isfinite().all()) for slot in slots)
+
+    def _is_spoilt(self) -> bool:
+        return any(slot.bad_kind() for slot in self.inventory.slots if slot in self.snapshot)
+
+    def _adopt(self, slots: list[Slot]) -> None:
+        """A tensor that is assigned in every step may be the user's batch or a graph's output, and
+        a skip must write to neither. So the model gets a copy in its place."""
+        plain = {id(now): now for now in (s.now() for s in slots if s.address is not None)}
+        with torch.no_grad():
+            copies = private.foreach_mul(list(plain.values()), True) if plain else ()
+        copy_of = dict(zip(plain, copies, strict=True))
+        for slot in slots:
+            now = slot.now()
+            copy = copy_of.get(id(now), now)
+            self.snapshot.follow(slot, alias_of(copy))
+            if now is not slot.value and not (now.requires_grad or slot.is_parameter()):
+                slot.table[slot.name] = now = copy
+            elif copy is not now:
+                now.data = copy
+            slot.hold(now)
+
+    def _renew(self, slots: list[Slot], watched_too: bool) -> None:
+        slots = [slot for slot in slots if not (slot.is_trained or slot.is_left_out)]
+        if not slots:
+            return
+        moved = [s for s in slots if (s.has_moved() if s.is_state else can_be_copied(s.now()))]
+        fits = all(slot in self.snapshot and slot.fits() for slot in moved)
+        for slot in moved:
+            slot.hold(slot.now())
+        if not fits:
+            self._lay_out(fresh=set(slots))
+        else:
+            for slot in moved:
+                self.snapshot.follow(slot, slot.memory())
+            self.snapshot.take([slot for slot in slots if slot in self.snapshot])
+        if watched_too:
+            self._watcher.restart(slots)
+
+    def _reset_spoilt_statistics(self) -> None:
+        """A layer that was lazy, or that ran before its model was known, has no earlier ones."""
+        for module, slots in self.inventory.by_module.items():
+            if _keeps_statistics(module) and any(s.is_buffer and s.bad_kind() for s in slots):
+                module.reset_running_stats()  # type: ignore[operator]
+                self._is_stale = True
+
+    def _scan(self, in_a_forward: bool = False) -> None:
+        self._is_stale |= in_a_forward or self.inventory.is_out_of_date()
+        self.inventory = Inventory(self._models, self.inventory, in_a_forward)
+
+    def _start_again(self) -> None:
+        """Take the models as they now are."""
+        self._scan()
+        moved = [slot for slot in self.inventory.slots if slot.has_moved()]
+        for slot in self.inventory.slots:
+            slot.hold(slot.now())
+        self._lay_out(fresh=set(self.inventory.slots))
+        self._watcher.restart(moved)
+        self._surprises, self._is_stale = [], False
+
+    def _lay_out(self, fresh: Collection[Slot] = ()) -> None:
+        """Choose what is copied. The copies that there are stay, except those of `fresh` slots."""
+        inventory, old = self.inventory, self.snapshot
+        # Frozen weights that change are a codebook, unless they are as large as a teacher.
+        weights = [s for s in inventory.slots if s.is_state and s.changes and s.is_parameter()]
+        if sum(bytes_of(s.value) for s in weights) > max(_LEAST_ROOM, inventory.trained_bytes / 2):
+            for slot in weights:
+                slot.leave_out()
+        inventory.sort()
+        state = [slot for slot in inventory.tensors if slot.is_state]
+        copied = [slot for slot in state if slot.changes or slot.is_small()]
+        large = [slot for slot in state if not (slot.changes or slot.is_small())]
+        room = 0 if self._steps else max(_LEAST_ROOM, _FIRST_STEP_SHARE * inventory.trained_bytes)
+        for slot in sorted(large, key=lambda slot: (slot.is_parameter(), bytes_of(slot.value))):
+            if bytes_of(slot.value) <= room:
+                room -= bytes_of(slot.value)
+                copied.append(slot)
+            elif slot.is_parameter():
+                slot.alias = None
+        is_ours = inventory.trained_by(self._weights())
+        self.trained = [module for module, verdict in is_ours.items() if verdict]
+        # A bad value in a model that another optimizer trains skips no step of this one.
+        judged = {s for s in copied if s.is_buffer and is_ours[s.module] is not False}
+        self.snapshot = Snapshot(
+            {slot: slot.memory() for slot in copied},
+            {slot: old.copy_of(slot) for slot in copied if slot in old and slot not in fresh},
+            judged={slot for slot in judged if not (slot.is_probed or slot.is_ignored)},
+            recalled={slot for slot in copied if not slot.changes},
+        )
+        self._watcher.watch(large)
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    return module.training and hasattr(module, "reset_running_stats")

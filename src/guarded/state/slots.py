@@ -1,0 +1,203 @@
+"""The places in a model where a tensor may stand, and what has been seen of each."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guarded.blame.marks import is_mask_like
+from guarded.compiler import private
+from guarded.fault import Kind
+from guarded.passes.readings import stored
+from guarded.records.verdict import LAZY_DEVICES
+from guarded.state.selecting import bits_of
+from guarded.state.snapshot import FLOATS
+
+ABSENT = object()
+
+_SMALL = 2**16  # bytes; a tensor up to this size is copied, whether it changes or not
+_LARGEST_ACTIVATION = 2**20  # bytes, of a tensor with autograd history that counts as state
+_SOON = 8  # steps
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """A buffer, a parameter or an attribute of one module."""
+
+    module: nn.Module
+    table: Any  # the module's dict that holds it
+    name: str
+    path: str = ""  # in the model
+
+    value: Any = ABSENT  # as the last step left it
+    type: Any = object  # of `value` at that time
+    alias: Tensor | None = None  # the memory of `value`, if a skip may have to write to it
+    address: int | None = None
+    is_state: bool = False  # `value` is a tensor that a skip should put back
+
+    is_trained: bool = False  # a parameter that an optimizer may update
+    is_left_out: bool = False  # for good: no batch can leave a trace in it
+    changes: bool = False  # it has been seen to
+    is_assigned: bool = False  # a step has put a new tensor of the same shape here
+    shrank_at: float = -math.inf
+    is_met: bool = False  # a guarded graph has been given it
+    is_probed: bool = False  # a guarded graph updates it, and probes the result
+    is_ignored: bool = False  # by the backend's `ignore`
+
+    first_range: tuple[Tensor, ...] = ()  # its least and greatest value, when it was first seen
+    version: int | None = None  # these two show if a tensor changes that is not copied
+    checksum: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.is_buffer = self.table is private.buffers_of(self.module)
+
+    def now(self) -> Any:
+        # The tables of a scripted module have no `get`.
+        return self.table[self.name] if self.name in self.table else ABSENT  # noqa: SIM401
+
+    def is_parameter(self) -> bool:
+        return isinstance(self.value, nn.Parameter)
+
+    def hold(self, value: Any) -> None:
+        """Take `value` for what the last step left."""
+        is_parameter = isinstance(value, nn.Parameter)
+        if is_parameter and value.requires_grad:
+            self.is_trained |= not self.is_assigned or value.grad is not None
+        is_state = can_be_copied(value) and not (self.is_trained or self.is_left_out)
+        # An alias would keep a frozen weight on its device after the model has been moved.
+        has_alias = is_state and (self.changes or not is_parameter)
+        self.alias = alias_of(value) if has_alias else None
+        self.address = address_of(value) if is_state else None
+        is_needed = is_state or (is_parameter and not self.is_left_out)
+        self.is_state, self.type = is_state, type(value)
+        self.value = None if isinstance(value, Tensor) and not is_needed else value
+        if self.is_buffer and is_state and not self.first_range:
+            self.first_range = _range_of(value)
+
+    def leave_out(self) -> None:
+        self.is_left_out = True
+        self.hold(self.value)
+
+    def memory(self) -> Tensor:
+        if self.alias is None:
+            self.alias = alias_of(self.value)
+        return self.alias
+
+    def has_moved(self) -> bool:
+        now = self.now()
+        if now is not self.value:
+            return True
+        return self.address is not None and now.data_ptr() != self.address
+
+    def is_small(self) -> bool:
+        if self.is_parameter():
+            return False  # a model may have thousands of frozen ones, and few of them change
+        return self.value.device.type in LAZY_DEVICES or bytes_of(self.value) <= _SMALL
+
+    def has_shape_of(self, now: Any) -> bool:
+        if not (can_be_copied(now) and type(now) is type(self.value)):
+            return False
+        old = self.value if self.alias is None else self.alias
+        return stored(old).shape == stored(now).shape
+
+    def fits(self) -> bool:
+        """Whether the copy of `value` could be written to what is here now."""
+        now, old = self.now(), self.alias
+        if old is None or not self.has_shape_of(now):
+            return False
+        return (old.dtype, old.device) == (now.dtype, now.device)
+
+    def note_change(self, step: int) -> None:
+        """A step that was taken has left something else here than `value`."""
+        now, old = self.now(), self.value if self.alias is None else self.alias
+        if not can_be_copied(old):
+            return
+        size = stored(now).numel() if can_be_copied(now) else 0
+        if size and (old.dtype, old.device) != (now.dtype, now.device):
+            return  # the model was converted or moved
+        if self.has_shape_of(now):
+            # A large buffer that is assigned once, as a mask is, stays a constant.
+            self.changes |= self.is_assigned or self.is_small() or self.is_parameter()
+            self.is_assigned = True
+            self.is_trained = self.is_trained and now.grad is not None
+        elif size < stored(old).numel():
+            # What shrinks again and again takes its shape from the batch, and is not carried on.
+            self.is_left_out, self.shrank_at = step - self.shrank_at <= _SOON, step
+
+    def put_back(self) -> None:
+        """Undo an assignment. The old tensor has its old values by now."""
+        now, old = self.now(), self.value
+        is_converted = self.has_shape_of(now) and type(now) is Tensor
+        if old is ABSENT:
+            del self.table[self.name]
+        elif old is None and issubclass(self.type, Tensor):
+            return  # it was one that could not be kept, as that of a lazy module
+        elif now is not old:
+            self.table[self.name] = old.to(now.device, now.dtype) if is_converted else old
+        elif self.alias is not None:
+            now.data = self.alias.to(now.device, now.dtype)
+
+    def bad_kind(self) -> Kind | None:
+        """Of a value that it should not hold. This waits.
+
+        A buffer may hold a mask, or keep the kind of value that it had from the start, as the bound
+        of an observer does. The statistics of a normalisation layer may do neither.
+        """
+        now = self.now()
+        low, high = map(float, _range_of(now) or (0, 0))
+        if math.isfinite(low) and math.isfinite(high):
+            return None
+        kind: Kind = "nan" if math.isnan(high) else "inf"
+        if self.name in ("running_mean", "running_var"):
+            return kind
+        first_low, first_high = map(float, self.first_range or (0, 0))
+        if math.isnan(first_high):
+            return None
+        was_infinite = math.isinf(first_low) or math.isinf(first_high)
+        return None if kind == "inf" and (was_infinite or is_mask_like(stored(now))) else kind
+
+
+def can_be_copied(value: Any) -> bool:
+    if type(value) not in (Tensor, nn.Parameter):
+        is_shard = hasattr(value, "placements") and not isinstance(value, nn.Parameter)
+        return is_shard and isinstance(value, Tensor) and can_be_copied(stored(value))
+    if value.layout is not torch.strided or value.is_nested or value.is_quantized:
+        return False
+    if value.is_meta or value.is_conj() or value.is_neg():
+        return False
+    if value.grad_fn is not None and bytes_of(value) > _LARGEST_ACTIVATION:
+        return False
+    if value.device.type in LAZY_DEVICES:
+        return type(value) is Tensor
+    # Its elements must have memory of their own: not so if it is expanded, or freed by FSDP.
+    steps = zip(value.shape, value.stride(), strict=True)
+    is_expanded = any(size > 1 and stride == 0 for size, stride in steps)
+    return not is_expanded and value.untyped_storage().nbytes() >= bytes_of(value)
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """A backward that is still to come may have saved it, and would refuse a new version."""
+    return stored(tensor) if tensor.device.type in LAZY_DEVICES else stored(tensor).data
+
+
+def address_of(tensor: Tensor) -> int | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.device.type not in LAZY_DEVICES
+    return tensor.data_ptr() if is_plain else None
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def checksum_of(tensor: Tensor) -> Tensor:
+    """A sum of its bits that wraps around, so that it is exact and takes no memory."""
+    bits = bits_of(tensor)
+    return bits.sum(dtype=bits.dtype)[None]
+
+
+def _range_of(value: Any) -> tuple[Tensor, ...]:
+    if not (can_be_copied(value) and value.dtype in FLOATS and stored(value).numel()):
+        return ()
+    return stored(value).min(), stored(value).max()

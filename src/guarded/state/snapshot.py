@@ -1,0 +1,228 @@
+"""A copy of many tensors that can be put back in place, in a number of operators that is fixed."""
+
+import contextlib
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from guarded.compiler import private
+from guarded.records.verdict import LAZY_DEVICES
+from guarded.state.selecting import bits_of, select_lazily
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+_MOST_RECALLED = 2**20  # bytes of one dtype; each step holds them until its verdict is read
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spoilt(Generic[Key]):
+    """Whether a NaN or a +Inf has come into some tensors since they were copied."""
+
+    flag: Tensor
+    element: Tensor  # the place of one such value, if the tensors are laid end to end
+    value: Tensor  # their maximum, which tells NaN from Inf
+    sizes: Mapping[Key, int]
+
+    def culprit(self) -> tuple[Key, float] | None:
+        """The key of the tensor that holds that value, and `value`. This waits."""
+        if self.flag:
+            left = int(self.element)
+            for key, size in self.sizes.items():
+                if (left := left - size) < 0:
+                    return key, float(self.value)
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Overwritten:
+    """What some tensors held before they were put back. Blame replays the step with that."""
+
+    parts: Sequence[tuple["_Flat", Tensor]] = ()
+
+    @contextlib.contextmanager
+    def recalled(self) -> Iterator[None]:
+        """Only finite values come back: the others are the fault's effect, as a rule."""
+        pairs = []
+        for group, vector in self.parts:
+            values = private.unflatten(vector, group.live)
+            pairs += [(group.live[index], values[index]) for index in group.recalled]
+        present = [tensor.clone() for tensor, _ in pairs]
+        try:
+            with torch.inference_mode():
+                for tensor, value in pairs:
+                    tensor.copy_(torch.where(value.isfinite(), value, tensor))
+            yield
+        finally:
+            with torch.inference_mode():
+                for (tensor, _), value in zip(pairs, present, strict=True):
+                    tensor.copy_(value)
+
+
+class _Flat:
+    """Tensors of one device and dtype, whose copies lie in one vector."""
+
+    def __init__(self, live: list[Tensor], values: list[Tensor]) -> None:
+        self.live, self.device = live, live[0].device
+        self.saved = torch.cat([value.reshape(-1) for value in values])
+        self.copies = private.unflatten(self.saved, live)
+        self.recalled: list[int] = []
+
+    def take(self) -> None:
+        private.foreach_copy_(self.copies, self.live)
+
+    def put_back(self) -> None:
+        private.foreach_copy_(self.live, self.copies)
+
+    def put_back_if(self, flag: Tensor) -> Tensor:
+        now = self.now()
+        torch.where(flag, self.saved, now, out=self.saved)
+        self.put_back()
+        return now
+
+    def now(self) -> Tensor:
+        vector: Tensor = private.flatten(self.live)
+        return (
+            vector.clone() if len(self.live) == 1 and self.recalled else vector
+        )  # of one, it is a view
+
+
+class _OneByOne:
+    """For a lazy device, which has no views, and on which a copy is only a node in a graph."""
+
+    def __init__(self, live: list[Tensor], values: list[Tensor]) -> None:
+        self.live, self.device = live, live[0].device
+        self.copies = [value.clone() for value in values]
+
+    def take(self) -> None:
+        self.copies = [tensor.clone() for tensor in self.live]
+
+    def put_back(self) -> None:
+        self.put_back_if(torch.ones((), dtype=torch.bool, device=self.device))
+
+    def put_back_if(self, flag: Tensor) -> None:
+        select_lazily(self.live, self.copies, flag)
+        self.take()
+
+
+class Snapshot(Generic[Key]):
+    """It writes to the tensors that it is given, so pass `.data` to spare their version counters.
+
+    No method makes the host wait, and one that was interrupted can be called again.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[Key, Tensor],
+        values: Mapping[Key, Tensor] | None = None,
+        judged: Collection[Key] = (),
+        recalled: Collection[Key] = (),
+    ) -> None:
+        """`values` are copies from an earlier snapshot, to be kept in place of the present ones.
+        `spoilt` looks at the `judged` tensors, and `Overwritten` holds the `recalled` ones."""
+        live, values = {key: _plain(tensor) for key, tensor in tensors.items()}, values or {}
+        kinds = defaultdict(list)
+        for key in sorted(live, key=lambda key: key not in judged):
+            kinds[live[key].device, live[key].dtype].append(key)
+        self._groups: list[_Flat | _OneByOne] = []
+        self._places: dict[Key, tuple[_Flat | _OneByOne, int]] = {}
+        self._judged: list[tuple[_Flat, dict[Key, int], int]] = []
+        for (device, dtype), keys in kinds.items():
+            kind = _OneByOne if device.type in LAZY_DEVICES else _Flat
+            with torch.inference_mode(False):
+                group = kind([live[k] for k in keys], [values.get(k, live[k]) for k in keys])
+            self._groups.append(group)
+            self._places.update((key, (group, index)) for index, key in enumerate(keys))
+            if isinstance(group, _Flat) and group.saved.nbytes <= _MOST_RECALLED:
+                group.recalled = [index for index, key in enumerate(keys) if key in recalled]
+            sizes = {key: live[key].numel() for key in keys if key in judged}
+            if isinstance(group, _Flat) and dtype in FLOATS and any(sizes.values()):
+                self._judged.append((group, sizes, sum(sizes.values())))
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._places
+
+    def copy_of(self, key: Key) -> Tensor:
+        group, index = self._places[key]
+        return group.copies[index]
+
+    def memory(self) -> list[Tensor]:
+        """All that its operators read or write."""
+        return [tensor for group in self._groups for tensor in (*group.live, *group.copies)]
+
+    def follow(self, key: Key, tensor: Tensor) -> None:
+        """A tensor of the same shape, dtype and device has taken the place of the one at `key`."""
+        group, index = self._places[key]
+        group.live[index] = _plain(tensor)
+
+    def take(self, keys: Iterable[Key] | None = None) -> None:
+        """Copy the present values, of all tensors or of some."""
+        if keys is None:
+            for group in self._groups:
+                group.take()
+            return
+        chosen = defaultdict(list)
+        for group, index in map(self._places.__getitem__, keys):
+            chosen[group].append(index)
+        for group, some in chosen.items():
+            private.foreach_copy_([group.copies[i] for i in some], [group.live[i] for i in some])
+
+    def put_back(self) -> Overwritten:
+        parts = [(g, g.now()) for g in self._groups if isinstance(g, _Flat) and g.recalled]
+        for group in self._groups:
+            with _writing_on(group.device):
+                group.put_back()
+        return Overwritten(parts)
+
+    def put_back_if(self, flag: Tensor) -> Overwritten:
+        """Put the copies back if the 0-dim `flag` is not 0, and else take new ones.
+
+        Tensors on the host cannot follow a flag on an accelerator, so they are only copied.
+        """
+        flag, parts = flag != 0, []
+        with _writing_on(flag.device):
+            for group in self._groups:
+                if group.device.type == "cpu" and not flag.is_cpu:
+                    group.take()
+                    continue
+                now = group.put_back_if(flag.to(group.device, non_blocking=True))
+                if now is not None and isinstance(group, _Flat) and group.recalled:
+                    parts.append((group, now))
+        return Overwritten(parts)
+
+    def has_changed_on_the_host(self) -> bool:
+        """Whether any floating-point tensor that lies there differs from its copy."""
+        return any(
+            not torch.equal(bits_of(group.saved), bits_of(private.flatten(group.live)))
+            for group in self._groups
+            if isinstance(group, _Flat) and group.saved.is_cpu and group.saved.dtype in FLOATS
+        )
+
+    def spoilt(self, device: torch.device) -> list[Spoilt[Key]]:
+        """For the judged tensors on devices of this type. A -Inf does not count: it is a mask."""
+        found = []
+        for group, sizes, total in self._judged:
+            if group.device.type == device.type:
+                now = private.flatten(group.live[: len(sizes)])
+                flag, element = ((group.saved[:total] < math.inf) > (now < math.inf)).max(0)
+                found.append(Spoilt(flag, element, now.max(), sizes))
+        return found
+
+
+def _writing_on(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Only in inference mode can one write to a cache that was made in that mode."""
+    return torch.no_grad() if device.type in LAZY_DEVICES else torch.inference_mode()
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Few operators take the rarer dtypes, so those are copied as integers."""
+    return tensor if tensor.dtype in FLOATS else bits_of(tensor)
