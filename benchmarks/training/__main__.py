@@ -17,15 +17,17 @@ def show(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> N
 
 
 def compare_rules(task: Text | Digits, seeds: range, steps: int, inner: str) -> None:
-    rows = []
+    rows, spared = [], []
     for rule in spikes.RULES:
         print(f"{task.name}: {rule}", file=sys.stderr)
-        clean, planted = (
-            [spikes.train(task, rule, seed, steps, is_planted, inner) for seed in seeds]
-            for is_planted in (False, True)
+        clean, planted, uneven = (
+            [spikes.train(task, rule, seed, steps, kind, inner) for seed in seeds]
+            for kind in ("clean", "planted", "uneven")
         )
         rows.append([rule, *spikes.summary(rule, clean, planted)])
+        spared.append([rule, *spikes.spared(uneven)])
     show(f"{task.name}: {spikes.sizes(planted)}", ["Rule", *spikes.COLUMNS], rows)
+    show(f"{task.name}: healthy but uneven", ["Rule", *spikes.UNEVEN_COLUMNS], spared)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

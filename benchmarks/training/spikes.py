@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 import guarded
-from benchmarks.training.tasks import Task
+from benchmarks.training.tasks import Batch, Task
 
 RULES = ("clipping alone", "mean + 6 sd", "spikes=True")
+# A healthy run of the second kind has a batch of two rows every so often, as an epoch's last, and
+# a loss with a lazy penalty.
+_EPOCH, _SHORT_ROWS, _PENALTY_EVERY, _PENALTY = 45, 2, 16, 20.0
 _FACTORS = (10_000, 100, 30, 1000, 50, 255)  # a huge one first, which may hide the next
 _PLACES = (0.15, 0.2, 0.4, 0.6, 0.75, 0.9)  # in the run; every second is a pair
 
@@ -55,8 +58,19 @@ def learning_rate(step: int, steps: int) -> float:
     return min((step + 1) / 50, 0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def train(task: Task, rule: str, seed: int, steps: int, is_planted: bool, inner: str) -> Result:
-    """Runs with one seed start from the same weights and see the same batches."""
+def make_uneven(batch: Batch, step: int) -> Batch:
+    if step % _EPOCH == _EPOCH - 1:
+        return [part[:_SHORT_ROWS].clone() for part in batch]
+    if step % _PENALTY_EVERY == 0:
+        batch[2] *= _PENALTY
+    return batch
+
+
+def train(task: Task, rule: str, seed: int, steps: int, kind: str, inner: str) -> Result:
+    """Runs with one seed start from the same weights and see the same batches.
+
+    `kind` is "clean", "planted" or "uneven".
+    """
     torch.manual_seed(seed)
     data, damage = (torch.Generator().manual_seed(seed + offset) for offset in (0, 1000))
     model: nn.Module = task.model()
@@ -69,10 +83,12 @@ def train(task: Task, rule: str, seed: int, steps: int, is_planted: bool, inner:
         spikes=is_ours,
         health_every=50 if is_ours else None,
     )
-    spikes = plan(steps, task.rows, damage) if is_planted else {}
+    spikes = plan(steps, task.rows, damage) if kind == "planted" else {}
     six_sigma, skipped, named, norms = SixSigma(), set(), {}, []
     for step in range(steps):
         batch = task.batch(data)
+        if kind == "uneven":
+            batch = make_uneven(batch, step)
         if step in spikes:
             task.spoil(batch, *spikes[step], damage)
         optimizer.param_groups[0]["lr"] = task.rate * learning_rate(step, steps)
@@ -102,6 +118,16 @@ def sizes(planted: Sequence[Result]) -> str:
     return f"spikes of {min(ratios):.0f} to {max(ratios):,.0f} times the usual norm"
 
 
+def spared(uneven: Sequence[Result]) -> list[str]:
+    """How many of the short batches were skipped, and how many of the penalties."""
+    steps = [(step, step in run.skipped) for run in uneven for step in range(run.steps)]
+    short = [skip for step, skip in steps if step % _EPOCH == _EPOCH - 1]
+    rest = [(step, skip) for step, skip in steps if step % _EPOCH != _EPOCH - 1]
+    large = [skip for step, skip in rest if step % _PENALTY_EVERY == 0]
+    others = [skip for step, skip in rest if step % _PENALTY_EVERY]
+    return [f"{sum(skips)} of {len(skips):,}" for skips in (short, large, others)]
+
+
 def summary(rule: str, clean: Sequence[Result], planted: Sequence[Result]) -> list[str]:
     """The cells of one row of the table."""
     runs = [*clean, *planted]
@@ -127,3 +153,4 @@ COLUMNS = (
     *("Healthy steps skipped", "Alerts", "Spikes skipped", "Row named first"),
     *("Clean loss", "Loss with spikes"),
 )
+UNEVEN_COLUMNS = ("Short batches skipped", "Penalties skipped", "Other steps skipped")
