@@ -25,7 +25,12 @@ import pytest
 from guarded import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("benchmarks/**/*.md")]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("benchmarks/**/*.md"),
+]
 BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n+)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # Rows of a report whose wording may change, and their further lines.
 ADVICE = re.compile(r"  (inputs|path|reached|why|note|saved|norm|grew| ) ")

@@ -53,18 +53,22 @@ def test_dynamic_shapes_and_compilation():
     gm = add_grad_norm(linear_graph(tracing_mode="symbolic")).graph_module
     compiled = torch.compile(gm, backend="aot_eager", fullgraph=True, dynamic=True)
     for size in (4, 9, 0):
-        assert compiled(torch.ones(size), torch.ones(size))[1] == math.sqrt(size)
+        assert compiled(torch.ones(size), torch.ones(size))[1].item() == pytest.approx(
+            math.sqrt(size)
+        )
 
 
 def test_a_gradient_that_two_weights_share_counts_twice():
     gradient = torch.func.grad(lambda a, b: (a + b).square().sum(), argnums=(0, 1))
     gm = add_grad_norm(make_fx(gradient)(torch.ones(2), torch.ones(2))).graph_module
-    assert gm(torch.ones(2), torch.ones(2))[-1] == 8
+    assert gm(torch.ones(2), torch.ones(2))[-1].item() == pytest.approx(8)
 
 
 def test_the_gradients_can_be_named():
     gm = torch.fx.symbolic_trace(lambda x: (x * 3, x * 100, x * 4))
-    assert add_grad_norm(gm, outputs=[0, -1, 2]).graph_module(torch.ones(1))[-1] == 5
+    assert add_grad_norm(gm, outputs=[0, -1, 2]).graph_module(torch.ones(1))[
+        -1
+    ].item() == pytest.approx(5)
 
 
 def test_it_is_safe_to_apply_twice_and_after_the_probes():
@@ -72,7 +76,7 @@ def test_it_is_safe_to_apply_twice_and_after_the_probes():
     assert add_grad_norm(gm).modified
     assert not add_grad_norm(gm).modified
     _, _, norm = gm(torch.ones(3), torch.tensor([3.0, 4.0, 0.0]))
-    assert norm == 5
+    assert norm.item() == pytest.approx(5)
 
 
 def test_bad_input_changes_nothing():
