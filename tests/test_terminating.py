@@ -9,7 +9,7 @@ import pytest
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM cannot be handled there")
 
 SCRIPT = """
-import os, signal, sys, torch, guarded
+import datetime, os, signal, sys, threading, torch, guarded
 
 def again(number, frame):
     print("handled", flush=True)
@@ -34,6 +34,9 @@ with guarded.testing.held_back(0 if handler else 1000):
         weight.grad = torch.ones(1)
         optimizer.step()
     assert signal.getsignal(signal.SIGTERM) == (handler or signal.SIG_DFL)
+    if sys.argv[1] == "stuck":
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        torch.distributed.HashStore().wait(["never"], datetime.timedelta(seconds=100))
     signal.raise_signal(signal.SIGTERM)
 """
 
@@ -42,6 +45,7 @@ with guarded.testing.held_back(0 if handler else 1000):
     ("command", "handler", "status"),
     [
         ([], "none", -signal.SIGTERM),
+        ([], "stuck", -signal.SIGTERM),
         ([], "at_once", 7),
         ([], "passing_on", 0),
         (["-m", "guarded", "run", "--protect"], "again", -signal.SIGTERM),
@@ -50,10 +54,11 @@ with guarded.testing.held_back(0 if handler else 1000):
 def test_sigterm(tmp_path, command, handler, status):
     (tmp_path / "train.py").write_text(SCRIPT)
     words = [sys.executable, *command, "train.py", handler]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (status, "handled\n" * (handler != "none")), (
-        done.stderr
-    )
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (
+        status,
+        "handled\n" * (handler not in ("none", "stuck")),
+    ), done.stderr
     assert (tmp_path / "own.jsonl").read_text().count('"type":"step"') == 20
     if command:
         assert "20 steps, 0 skipped" in done.stderr

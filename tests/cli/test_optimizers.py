@@ -615,3 +615,20 @@ def test_a_second_log_passes_over_a_file_of_the_users(run, capsys):
     assert run(script_of(ADAM, LOOP, second, LOOP), "--run-log", "run.jsonl", "train.py") == 0
     assert "run.3.jsonl (open it" in capsys.readouterr().err
     assert Path("run.2.jsonl").read_text() == "mine\n"
+
+
+def test_the_models_of_earlier_folds_are_freed(run):
+    folds = f"""
+    import gc, weakref
+    earlier = []
+    for fold in range(4):
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        {ADAM}
+        earlier.append(weakref.ref(model))
+        for x in batches[:2]:
+            loss_of(x).backward()
+            optimizer.step()
+    gc.collect()
+    assert [fold() is not None for fold in earlier] == [False, False, False, True]
+    """
+    assert run(script_of(folds), "--protect", "train.py") == 0

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import guarded
 from guarded.testing import held_back
 
-LARGE = 2**19  # elements, which is more than the first step copies unseen
+LARGE = 2**20  # elements, which is more than the first step copies unseen
 
 
 class Centred(nn.Linear):
@@ -327,7 +327,7 @@ def test_hooks_see_the_restored_state_and_what_they_write_stays(delivery):
     for scale in (1.0, 1.0, math.nan, math.nan, 1.0):
         step(model, optimizer, scale)
     assert math.isfinite(sum(seen))
-    assert model.updates == len(seen) >= 3
+    assert model.updates == 3
 
 
 @pytest.mark.filterwarnings("ignore:guarded.protect")
@@ -430,7 +430,7 @@ def test_blame_sees_a_value_that_was_set_by_hand_and_that_the_skip_took_back(del
     assert not model.centre.any()
 
 
-@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("size", [4, LARGE])
 def test_check_reads_the_buffers(value, size):
     model = Centred(lambda *_: None, size)
@@ -446,7 +446,10 @@ def test_check_passes_masks_and_bounds_but_no_statistics_that_came_spoilt():
     model = normed()
     for name, value in (("mask", -math.inf), ("least", math.inf), ("unused", math.nan)):
         model.register_buffer(name, torch.tensor([1.0, value]))
+    model.register_buffer("prior", torch.ones(3))
+    model.register_buffer("bound", torch.ones(1))
     optimizer = protected(model, model=model)
+    model.prior[0], model.bound[0] = -math.inf, math.inf
     step(model, optimizer)
     guarded.check()
     assert optimizer.stats.skipped == 0
@@ -474,3 +477,101 @@ def test_an_ignored_buffer_may_turn_nan(delivery):
     step(compiled(model, ignore="ratio"), optimizer)
     guarded.check()
     assert (optimizer.stats.skipped, model.ratio.isnan().all()) == (0, True)
+
+
+def test_a_figure_in_a_buffer_that_keeps_turning_nan_soon_skips_nothing(caplog):
+    model = Centred(lambda self, mean: self.ratio.fill_(next(ratios)))
+    model.register_buffer("ratio", torch.zeros(()))
+    optimizer, ratios = protected(model, model=model), itertools.cycle([1.0, math.nan])
+    for _ in range(20):
+        step(model, optimizer)
+    guarded.check()
+    assert optimizer.stats.skipped == 3
+    assert "`ratio` keeps turning NaN" in caplog.text
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_tensors_that_the_user_swaps_in_get_their_updates(every, delivery):
+    def train(protect):
+        torch.manual_seed(0)
+        model, table = nn.Sequential(normed(), Centred()), torch.zeros(2, 4)
+        means, optimizer = [torch.zeros(4) for _ in table], torch.optim.SGD(model.parameters())
+        optimizer = guarded.protect(optimizer, model=model) if protect else optimizer
+        for number in range(12):
+            if number % every == 0:
+                turn = number // every % 2
+                model[0][1].running_mean, model[1].centre = means[turn], table[turn]
+            step(model, optimizer)
+        return means, table
+
+    torch.testing.assert_close(train(protect=True), train(protect=False))
+
+
+def test_a_view_that_is_carried_on_compiles_nothing_more():
+    class Recurrent(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x.view(2, 4, 4) + self.hidden[:, None])
+            self.hidden = y[:, -1].detach()
+            return y
+
+    model, outputs = Recurrent(4, 4), []
+    model.hidden = torch.zeros(2, 4, 4)[:, -1]
+    optimizer, forward = protected(model), compiled(model)
+    step(forward, optimizer)
+    with torch.compiler.set_stance("fail_on_recompile"), held_back(2):
+        for scale in (1.0, 1.0, math.nan, 1.0):
+            step(lambda x: outputs.append(forward(x)) or outputs[-1], optimizer, scale)
+    assert [bool(y.isfinite().all()) for y in outputs] == [True, True, False, True]
+
+
+@pytest.mark.parametrize("kind", ["an attribute", "frozen between backwards"])
+def test_a_skip_keeps_the_last_update_of_whatever_is_trained(kind, delivery):
+    model = nn.Linear(4, 4).requires_grad_(False)
+    model.scale = torch.ones(4, requires_grad=kind == "an attribute")
+    weight = model.scale if kind == "an attribute" else model.bias
+    optimizer = guarded.protect(torch.optim.SGD([weight], 1.0), model=model)
+    before = weight.detach().clone()
+    for value in (1.0, 1.0, 1.0, math.nan):
+        weight.grad = torch.full((4,), value)
+        optimizer.step()
+    torch.testing.assert_close(weight.detach(), before - 3)
+
+
+def test_a_module_whose_hash_changes(delivery):
+    class Metric(Centred):
+        def __hash__(self):
+            return hash(id(self.centre))
+
+    model = nn.Sequential(Metric(assign))
+    optimizer = protected(model, model=model)
+    for number in range(3):
+        step(model, optimizer)
+        setattr(model, f"note{number}", None)  # which has the modules listed again
+        assert_a_skip_leaves(model, model, optimizer)
+
+
+def test_a_tensor_that_has_escaped_from_a_transform_is_left_alone():
+    model = Noting(4, 4)
+    optimizer = protected(model, model=model)
+    for _ in range(2):
+        step(torch.func.vmap(model), optimizer)
+    assert optimizer.stats.steps == 2
+
+
+def test_state_whose_shape_has_settled_is_kept_again(delivery):
+    model = Noting(4, 4)
+    optimizer = protected(model, model=model)
+    for rows in [8, 5, 7, 4, *[8] * 20]:
+        step(model, optimizer, rows=rows)
+    step(model, optimizer, math.nan)
+    assert model.seen.isfinite().all()
+
+
+def test_a_teacher_that_follows_in_a_step_hook_misses_the_skipped_step(delivery):
+    model, teacher = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+    teacher.bias.fill_(1.5)
+    optimizer, moves = protected(model, model=[model, teacher]), torch.tensor([1, -1, 0, 0]) / 16
+    optimizer.register_step_post_hook(lambda *_: teacher.bias.data.add_(moves).sum() and None)
+    for scale in (1.0, math.nan, 1.0):
+        step(model, optimizer, scale)
+    assert teacher.bias.tolist() == [1.625, 1.375, 1.5, 1.5]

@@ -157,7 +157,7 @@ def train(seed, has_bad_batches):
         draw.choice(OPTIMIZERS)([p for p in model.parameters() if p.requires_grad], lr=1e-3),
         max_norm=1.0,
         model=None if parts == "whole" and draw.random() < 0.5 else model,
-        spikes=guarded.Spikes(warmup=8, min_ratio=100),
+        spikes=guarded.Spikes(warmup=4, min_ratio=100),
     )
     looks_first, delay = draw.random() < 0.3, draw.choice([1, 2, 1000])
     kinds = {at: draw.choice(["input", "target", "spike"]) for at in draw.sample(range(STEPS), 3)}
@@ -168,7 +168,9 @@ def train(seed, has_bad_batches):
         if kind == "input":
             batches.append((x.index_fill(0, torch.tensor(0), math.nan), y))
         elif kind is not None:
-            batches.append((x, y * (1e8 if kind == "spike" and at == max(kinds) > 9 else math.inf)))
+            batches.append(
+                (x, y * (1e8 if kind == "spike" and at == max(kinds) > 10 else math.inf))
+            )
         batches.append((x, y))
     given = copy.deepcopy(batches)
     with held_back(delay) as clock:

@@ -51,7 +51,7 @@ class Adopted(ProtectedOptimizer):
     original: "weakref.ref[Optimizer]"
     keeps_counts: bool  # in its state_dict, which is safe if torch's own code reads that
     has_begun = False  # it has stepped
-    has_loaded_counts = False
+    has_loaded_counts = knows_all_models = False
     has_closure = False  # in its latest step
 
     def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
@@ -249,9 +249,16 @@ class Protector:
         self._stepping.append(adopted)
         try:
             with _hidden(optimizer, name):
-                return getattr(adopted, name)(*args, **kwargs)
+                result = getattr(adopted, name)(*args, **kwargs)
         finally:
             self._stepping.remove(adopted)
+        if name == "step" and not adopted.knows_all_models:
+            # The script has made its other modules by now. First let go of those that it has
+            # dropped, as the model of an earlier fold, or they would be found again.
+            adopted.knows_all_models = True
+            adopted.configure(others=())
+            adopted.configure(others=models.others_with_state())
+        return result
 
     def _before_step(self, optimizer: Optimizer) -> None:
         if (adopted := self._known[optimizer]) is None or adopted.has_begun:
@@ -269,7 +276,7 @@ class Protector:
     def _begin(self, adopted: Adopted) -> None:
         """By its first step the script has set up its ranks, and put DDP around the model."""
         sharing = models.sharing_of(adopted.parameters, self.ranks)
-        adopted.configure(run_log=self._free_log(), others=models.others_with_state(), **sharing)
+        adopted.configure(run_log=self._free_log(), **sharing)
         adopted.has_begun = True
         self.tally.begin()
 

@@ -170,9 +170,10 @@ def traced_modules() -> list["weakref.ref[torch.nn.Module]"]:
 
     tracer = getattr(tls, "current_tx", None)
     used = [] if tracer is None else tracer.output.side_effects.keepalive
-    modules = {uncompiled(v): None for v in used if issubclass(type(v), torch.nn.Module)}
-    inner = {child for module in modules for child in module.children()}
-    return [weakref.ref(module) for module in modules if module not in inner]
+    found = (uncompiled(value) for value in used if issubclass(type(value), torch.nn.Module))
+    modules = {id(module): module for module in found}
+    inner = {id(child) for module in modules.values() for child in module.children()}
+    return [weakref.ref(module) for key, module in modules.items() if key not in inner]
 
 
 def is_asked_to_run_eagerly() -> bool:

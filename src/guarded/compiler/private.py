@@ -59,6 +59,23 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """Not so for one that has escaped from a transform of `torch.func`."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+
+
+def holders_of(table: Any, name: str) -> tuple[int, int, int]:
+    """For a tensor in a dict: the references to it in Python and in C++, and those to its memory.
+
+    They include some of this function's own, so compare them with those of another tensor.
+    """
+    tensor = table[name]
+    storage = tensor.untyped_storage()
+    return sys.getrefcount(tensor), tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+
+
 def is_registered(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name())
 

@@ -21,29 +21,30 @@ from guarded.records.entry import Entry
 from guarded.records.outputs import tensors_in
 
 _RECENT = 15  # steps
+_MOST_ARGUMENTS = 4
 
 
 class Batches:
     def __init__(self) -> None:
-        self._recent: collections.deque[tuple[int, int]] = collections.deque(maxlen=_RECENT)
-        self._eager: list[int] = []
+        self._recent: collections.deque[list[int]] = collections.deque(maxlen=_RECENT)
+        self._eager: list[list[int]] = []
         self._hooks: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._hooks)
         _listening.add(self)
 
     def shortness(self, entries: Sequence[Entry]) -> float:
         """At least 1. Of the step that these entries make up, or that the hook has seen."""
-        calls = {run.call: None for entry in entries for run in entry.around if run.call.given}
-        given = {id(call.given): call.given.values() for call in calls if call.given}
-        sizes = list(filter(None, map(_size, given.values()))) or self._eager[:]
+        given = {id(run.call.given): run.call.given for entry in entries for run in entry.around}
+        found = (_sizes(shapes.values()) for shapes in given.values() if shapes)
+        calls = list(filter(None, found)) or self._eager[:]
         self._eager.clear()
-        if not sizes:
+        if not calls:
             return 1.0
-        # The last micro-batch may be short, or there may be fewer of them.
-        now = min(sizes), sum(sizes)
+        # Any argument may be the batch. The last micro-batch may be short, or there may be fewer.
+        now = [total(sizes) for sizes in zip(*calls, strict=False) for total in (min, sum)]
         self._recent.append(now)
-        usual = map(statistics.median_high, zip(*self._recent, strict=True))
-        return float(max(1, *(size / own for size, own in zip(usual, now, strict=True))))
+        usual = map(statistics.median_high, zip(*self._recent, strict=False))
+        return float(max(1, *(size / own for size, own in zip(usual, now, strict=False))))
 
     def await_eager_call(self) -> None:
         """No graph tells of a model that runs eagerly, so a hook sees the next call, and comes off.
@@ -58,17 +59,19 @@ class Batches:
 _listening: "weakref.WeakSet[Batches]" = weakref.WeakSet()
 
 
-def _note_call(sizes: list[int], hooks: list[RemovableHandle], module: Any, args: Any) -> None:
+def _note_call(
+    calls: list[list[int]], hooks: list[RemovableHandle], module: Any, args: Any
+) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return
-    if size := _size(value.shape for value in tensors_in(args) if not value.is_nested):
-        sizes.append(size)
+    if sizes := _sizes(value.shape for value in tensors_in(args) if not value.is_nested):
+        calls.append(sizes)
         _remove(hooks)
 
 
-def _size(shapes: Iterable[Sequence[int]]) -> int:
-    """The elements of the first tensor, since the batch need not be its first dimension."""
-    return next((math.prod(shape) for shape in shapes if len(shape)), 0)
+def _sizes(shapes: Iterable[Sequence[int]]) -> list[int]:
+    """In elements, since the batch need not be the first dimension."""
+    return [size for shape in shapes if len(shape) and (size := math.prod(shape))][:_MOST_ARGUMENTS]
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:

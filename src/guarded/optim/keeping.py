@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +14,14 @@ from guarded.blame.finding import Finding
 from guarded.compiler.frames import uncompiled
 from guarded.fault import Fault
 from guarded.optim import statistics
+from guarded.optim.decisions import Decision
 from guarded.optim.explaining import SPOILT_SINCE
 from guarded.optim.ownership import Holdings
 from guarded.optim.settings import Settings
 from guarded.records.program import Program
 from guarded.runtime import pending, steps
 from guarded.state.models import ModelState
+from guarded.state.snapshot import Spoilt
 
 log = logging.getLogger("guarded")
 
@@ -30,15 +33,21 @@ class Keeper:
         self._holdings, self.state = holdings, ModelState(lambda: holdings.ids)
         self._forward = steps.latest  # the newest one that a step has dealt with
         self._had_run = bool(steps.latest.records)
+        self._others: list[nn.Module] = []  # that are kept only because the settings list them
         self.configure(settings)
         self.consider(list(pending.compiled_models))
         _keepers.add(self)
 
     def configure(self, settings: Settings) -> None:
-        models = {uncompiled(other): type(other).__name__ for other in settings.others}
+        others = list(map(uncompiled, settings.others))
+        kept = set(map(id, [settings.model, *others]))
+        self.state.remove([other for other in self._others if id(other) not in kept])
+        known = self.state.inventory.modules
+        models = [(other, type(other).__name__) for other in others if id(other) not in known]
+        self._others = [o for o in self._others if id(o) in kept] + [other for other, _ in models]
         if settings.model is not None:
-            models = {uncompiled(settings.model): "", **models}
-        for model in models:
+            models.insert(0, (uncompiled(settings.model), ""))
+        for model, _ in models:
             statistics.remove_hooks(model)
         self.state.add(models)
 
@@ -46,7 +55,7 @@ class Keeper:
         """Keep the state of those that hold a parameter of this optimizer."""
         self._holdings.refresh()
         ours = [model for model in models if not self._holdings.ids.isdisjoint(_weights(model))]
-        self.state.add(dict.fromkeys(ours, ""), in_a_forward)
+        self.state.add([(model, "") for model in ours], in_a_forward)
 
     def meet(self, program: Program, arguments: Sequence[Any], root: Any) -> None:
         """A graph is about to run for a module that it has not served since this was made."""
@@ -55,9 +64,9 @@ class Keeper:
         holds_weights = not ids.isdisjoint(given)
         if root is None and holds_weights:
             # A compiled function. Its graph may since be serving another model of the same kind.
-            traced = [module for reference in program.modules if (module := reference())]
+            traced = [m for reference in program.modules if (m := reference()) is not None]
             if any(not (ids & given).isdisjoint(_weights(module)) for module in traced):
-                self.state.add(dict.fromkeys(traced, ""), in_a_forward=True)
+                self.state.add([(model, "") for model in traced], in_a_forward=True)
         if holds_weights or self.state.holds_any(given):
             updated = [arguments[index] for index in program.updated_buffers]
             self.state.meet(arguments, updated, program.trains, program.options.ignores)
@@ -89,6 +98,17 @@ class Keeper:
         why = "no skip has put it back; check initialisation, loading and the code that writes it"
         module = slot.path.rpartition(".")[0] or None
         return Finding("parameter", kind, module=module, tensor=slot.path, exact=True, why=why)
+
+    def note_fault(self, decision: Decision, fault: Fault) -> None:
+        """A buffer that only holds a figure for a log must not skip step after step."""
+        if math.isfinite(decision.outcome().norm) and not decision.captured:
+            for slot, _ in filter(None, map(Spoilt.culprit, decision.spoilt)):
+                if slot.path == fault.tensor and self.state.stops_judging(slot, fault.step):
+                    log.warning(
+                        "`%s` keeps turning NaN while the gradients stay finite, so that is taken "
+                        "to be meant, and skips no more steps",
+                        slot.path,
+                    )
 
     def blamed_on_the_batch(self, fault: Fault) -> Fault:
         """Blame sees only that a buffer was bad when a graph or a module read it."""

@@ -77,7 +77,10 @@ class Ledger:
             memory.keep_finite_steps(self)
 
     def configure(self, settings: Settings) -> None:
-        if (settings.model, settings.others) != (self._settings.model, self._settings.others):
+        if (
+            settings.model is not self._settings.model
+            or settings.others is not self._settings.others
+        ):
             self.keeper.configure(settings)
         self._settings = self.monitor.settings = settings
 
@@ -259,6 +262,7 @@ class Ledger:
         if outcome.in_a_row:
             fault = explaining.explain(decision, number, self._names(decision), self.holdings.ids)
             if fault is not None:
+                self.keeper.note_fault(decision, fault)
                 fault = self.keeper.blamed_on_the_batch(fault)
                 self._limits.add(fault, explaining.may_be_the_weights(decision, fault))
         elif decision.joins:

@@ -13,12 +13,12 @@ _ONLY_LOOK = ("get", "set", "is", "has", "num", "current", "register", "reset", 
 
 
 def is_own_step(kind: type, name: str) -> bool:
-    """It has the word `step` in its name, or it calls a `step`."""
+    """Its name ends in `step`, or it calls a `step`, or it is a kind of step that reads `grad`."""
     method, words = inspect.getattr_static(kind, name, None), name.split("_")
     if hasattr(Optimizer, name) or not inspect.isfunction(method) or words[0] in ("", *_ONLY_LOOK):
         return False
     uses = inspect.unwrap(method).__code__.co_names
-    return "step" in uses or "step" in words
+    return "step" in uses or words[-1] == "step" or ("step" in words and "grad" in uses)
 
 
 def refuse(kind: type, name: str, /, *args: object, **kwargs: object) -> NoReturn:

@@ -63,8 +63,9 @@ def split_models(given: Any, parameters: Iterable[Tensor]) -> dict[str, Any]:
             raise TypeError(f"model must be a torch.nn.Module or a list of them, not {kind}")
     ids = set(map(id, parameters))
     trained = [model for model in models if not ids.isdisjoint(map(id, model.parameters()))]
-    named = list(dict.fromkeys(trained or models[:1]))
-    return {"model": as_one(named), "others": tuple(m for m in models if m not in named)}
+    named = {id(model): model for model in trained or models[:1]}
+    others = tuple(model for model in models if id(model) not in named)
+    return {"model": as_one(list(named.values())), "others": others}
 
 
 def as_one(models: Sequence[nn.Module]) -> nn.Module | None:

@@ -212,7 +212,10 @@ class Stepper:
             decision.overwritten = state.put_back(only_overflowed=not decision.outcome().suspect)
         elif state.snapshot and self._may_write_state():
             state.look()
-            state.take()
+            if is_known:
+                state.take()
+            else:  # hooks run in a skipped step too, and what they write then must not stay
+                state.snapshot.put_back_if(decision.ruling.skip)
         elif is_known:
             state.take()
         if decision.captured:

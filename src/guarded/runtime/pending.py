@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from guarded import terminating
 from guarded.blame.marks import codes_of
@@ -53,7 +54,7 @@ queue: dict[Entry, None] = {}  # oldest first
 owners: tuple["weakref.ref[Owner]", ...] = ()
 open_steps: set["weakref.ref[Owner]"] = set()  # the owners whose gradients hold a backward
 introduced: dict[object, object] = {}  # it holds what keeps the ids in its keys from being reused
-compiled_models = weakref.WeakKeyDictionary[nn.Module, None]()  # with guarded, oldest first
+compiled_models = WeakIdKeyDictionary()  # with guarded, oldest first
 repeats = Repeats()
 _lock = threading.RLock()
 

@@ -1,7 +1,7 @@
 """All the slots of some models, and a quick way to see that none has been assigned to."""
 
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,13 +13,12 @@ from guarded.state.slots import ABSENT, Slot, address_of, bytes_of, can_be_copie
 
 _PLACEHOLDERS = (type(None), int, float)  # what an attribute holds before its first tensor
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_NEEDS_GRADIENT = operator.attrgetter("requires_grad")
 
 
 class Inventory:
     def __init__(
         self,
-        models: Mapping[nn.Module, str],
+        models: Iterable[tuple[nn.Module, str]],
         earlier: "Inventory | None" = None,
         in_a_forward: bool = False,
     ) -> None:
@@ -27,58 +26,63 @@ class Inventory:
 
         In a forward, FSDP has put other parameters in a model, so no new one is listed then.
         """
-        self.by_module: dict[nn.Module, list[Slot]] = {}
-        before = {} if earlier is None else earlier.by_module
-        for model, prefix in models.items():
-            for path, module in model.named_modules(prefix=prefix):
-                if module not in self.by_module:
-                    self.by_module[module] = list(_slots_of(module, path, before, in_a_forward))
-        self.slots = [slot for slots in self.by_module.values() for slot in slots]
-        self._tables = [table for module in self.by_module for table in private.tables_of(module)]
+        # By id, since the hash of a module may change, as that of a metric does with its state.
+        self.modules: dict[int, nn.Module] = {}
+        self._slots: dict[int, list[Slot]] = {}
+        before = {} if earlier is None else earlier._slots
+        for model, prefix in models:
+            for path, module in model.named_modules(prefix=prefix, remove_duplicate=False):
+                if (key := id(module)) not in self.modules:
+                    self.modules[key] = module
+                    self._slots[key] = list(_slots_of(module, path, before.get(key), in_a_forward))
+        modules = self.modules.values()
+        self.slots = [slot for slots in self._slots.values() for slot in slots]
+        self._tables = [table for module in modules for table in private.tables_of(module)]
         self._sizes = list(map(len, self._tables))
-        tables = map(private.children_of, self.by_module)
+        tables = map(private.children_of, modules)
         self._child_places = _Places((table, name) for table in tables for name, _ in table.items())
         self._children = self._child_places.read()
 
-        every = (p for module in self.by_module for p in module.parameters(recurse=False))
+        every = (p for module in modules for p in module.parameters(recurse=False))
         weights = [stored(p) for p in every if p.requires_grad and not nn.parameter.is_lazy(p)]
         self.trained_bytes = sum(map(bytes_of, weights))
         self._trained_memory = {private.storage_key(w) for w in weights if address_of(w)}
         self.sort()
 
     def of(self, modules: Iterable[nn.Module]) -> list[Slot]:
-        return [slot for module in modules for slot in self.by_module.get(module, ())]
+        return [slot for module in modules for slot in self._slots.get(id(module), ())]
 
-    def trained_by(self, ids: Collection[int]) -> dict[nn.Module, bool | None]:
-        """For each module, whether any of its weights is among these. One with no weight that
+    def trained_by(self, ids: Collection[int]) -> dict[int, bool | None]:
+        """By a module's id, whether any of its weights is among these. One with no weight that
         trains goes with the module around it, and has None if that has none either."""
-        found: dict[nn.Module, bool | None] = {}
-        for module in reversed(self.by_module):
+        found: dict[int, bool | None] = {}
+        children = {k: [*map(id, m.children())] for k, m in self.modules.items()}
+        for key, module in reversed(self.modules.items()):
             own = module.parameters(recurse=False)
             votes = [id(p) in ids for p in own if p.requires_grad or id(p) in ids]
-            votes += [v for child in module.children() if (v := found.get(child)) is not None]
-            found[module] = any(votes) if votes else None
-        for module in self.by_module:
-            for child in (child for child in module.children() if found.get(child) is None):
-                found[child] = found[module]
+            votes += [vote for vote in map(found.get, children[key]) if vote is not None]
+            found[key] = any(votes) if votes else None
+        for key, inner in children.items():
+            found.update({child: found[key] for child in inner if found.get(child) is None})
         return found
 
     def sort(self) -> None:
         """Call it when slots have taken values of other kinds."""
         for slot in self.slots:
             is_view = slot.address and private.storage_key(slot.value) in self._trained_memory
-            if is_view and not slot.is_parameter():
+            if (is_view and not slot.is_parameter()) or (slot.is_state and _is_recomputed(slot)):
                 slot.leave_out()
         # A parameter that trains is not copied, but a forward may put a new one in its place.
         is_plain = {slot: type(slot.value) is nn.Parameter for slot in self.slots}
-        slots = [slot for slot in self.slots if not slot.is_left_out]
+        slots = [s for s in self.slots if not s.is_left_out and (is_plain[s] or not s.is_trained)]
+        self.unsettled = [slot for slot in self.slots if slot.last_shape is not None]
         self.tensors = [slot for slot in slots if slot.is_state or is_plain[slot]]
         self.others = [slot for slot in slots if not (slot.is_state or is_plain[slot])]
         self._tensor_places = _Places((slot.table, slot.name) for slot in self.tensors)
         self._other_places = _Places((slot.table, slot.name) for slot in self.others)
         self._types = [slot.type for slot in self.others]
         self._frozen = [s.value for s in self.tensors if s.is_state and s.is_parameter()]
-        self._need_gradients = list(map(_NEEDS_GRADIENT, self._frozen))
+        self._how_frozen = list(map(_is_frozen, self._frozen))
         self.note_tensors()
 
     def note_tensors(self) -> None:
@@ -104,7 +108,7 @@ class Inventory:
         return (
             list(map(len, self._tables)) != self._sizes
             or not all(map(operator.is_, self._child_places.read(), self._children))
-            or list(map(_NEEDS_GRADIENT, self._frozen)) != self._need_gradients
+            or list(map(_is_frozen, self._frozen)) != self._how_frozen
         )
 
     def new_tensors(self) -> list[Slot]:
@@ -125,10 +129,23 @@ class _Places:
             return [table[name] if name in table else ABSENT for table, name in self._places]  # noqa: SIM401
 
 
+def _is_frozen(parameter: Tensor) -> bool:
+    """Some loops turn `requires_grad` on only for the backward."""
+    return not parameter.requires_grad and parameter.grad is None
+
+
+def _is_recomputed(slot: Slot) -> bool:
+    """By each forward, as a weight is under pruning or `weight_norm`."""
+    parameters = private.parameters_of(slot.module)
+    return (
+        any(slot.name + suffix in parameters for suffix in ("_orig", "_v")) and not slot.is_buffer
+    )
+
+
 def _slots_of(
-    module: nn.Module, path: str, before: Mapping[nn.Module, list[Slot]], in_a_forward: bool
+    module: nn.Module, path: str, before: list[Slot] | None, in_a_forward: bool
 ) -> Iterator[Slot]:
-    known = {slot.name: slot for slot in before.get(module, ())}
+    known = {slot.name: slot for slot in before or ()}
     buffers, parameters = private.buffers_of(module), private.parameters_of(module)
     attributes = [
         name
@@ -146,6 +163,6 @@ def _slots_of(
             slot = known.get(name)
             if slot is None or slot.table is not table:
                 slot = Slot(module, table, name)
-                slot.hold(ABSENT if module in before else table[name])
+                slot.hold(table[name] if before is None else ABSENT)
             slot.path = names.plain(f"{path}.{name}").lstrip(".")
             yield slot

@@ -4,7 +4,8 @@ Nobody is asked who wrote a tensor. Each step looks at which tensors the models 
 either puts the snapshot back or takes a new one.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +13,16 @@ from torch import Tensor, nn
 
 from guarded.compiler import private
 from guarded.fault import Kind
-from guarded.state import loading
+from guarded.state import assigning, loading
 from guarded.state.inventory import Inventory
-from guarded.state.slots import ABSENT, Slot, alias_of, bytes_of, can_be_copied
+from guarded.state.slots import ABSENT, Slot, bytes_of, can_be_copied
 from guarded.state.snapshot import Overwritten, Snapshot
 from guarded.state.watching import Watcher
 
-_FIRST_STEP_SHARE = 0.02  # of the weights' bytes, for large tensors that may turn out to change
-_LEAST_ROOM = 2**20  # bytes
+# The bytes for copies of large tensors that have not been seen to change. There is more room in the
+# first step, which shows most of those that do.
+_ROOM, _FIRST_ROOM, _FIRST_SHARE_OF_WEIGHTS = 2**20, 2**22, 0.02
+_FALSE_ALARMS, _WITHIN = 3, 32  # steps
 
 
 class ModelState:
@@ -30,7 +33,7 @@ class ModelState:
         self._weights = weights
         self.trained: list[nn.Module] = []  # the modules that it trains
         self._loose = nn.Module()  # holds what graphs update outside the models
-        self._models = {self._loose: ""}  # each with what goes before the names in it
+        self._models = [(self._loose, "")]  # each with what goes before the names in it
         self.inventory = Inventory(self._models)
         self.snapshot = Snapshot[Slot]({})
         self._watcher = Watcher()
@@ -38,14 +41,18 @@ class ModelState:
         self._surprises: list[Slot] = []  # changes in this step that no select could take back
         self._is_stale = False  # the next step must take the models as they then are
 
-    def add(self, models: Mapping[nn.Module, str], in_a_forward: bool = False) -> None:
-        known = self.inventory.by_module
-        if fresh := {model: prefix for model, prefix in models.items() if model not in known}:
-            inner = {part for model in fresh for part in model.modules() if part is not model}
-            models = self._models | fresh
-            self._models = {model: prefix for model, prefix in models.items() if model not in inner}
+    def add(self, models: Iterable[tuple[nn.Module, str]], in_a_forward: bool = False) -> None:
+        if fresh := [pair for pair in models if id(pair[0]) not in self.inventory.modules]:
+            inner = {id(part) for model, _ in fresh for part in [*model.modules()][1:]}
+            self._models = [pair for pair in self._models + fresh if id(pair[0]) not in inner]
             loading.listen(self.renew)
             self._scan(in_a_forward)
+            self._lay_out()
+
+    def remove(self, models: Iterable[nn.Module]) -> None:
+        if gone := set(map(id, models)):
+            self._models = [pair for pair in self._models if id(pair[0]) not in gone]
+            self._scan()
             self._lay_out()
 
     def meet(
@@ -69,7 +76,7 @@ class ModelState:
         for slot in met:
             if not (self._steps or slot.is_met) and slot.has_moved():
                 slot.note_change(0)
-            slot.is_ignored = ignores(slot.path)
+            slot.is_ignored |= ignores(slot.path)
             slot.changes |= id(slot.now()) in written
             slot.is_probed |= are_probed and id(slot.now()) in written
         if written or any(slot.is_ignored for slot in met):
@@ -90,8 +97,7 @@ class ModelState:
         self._surprises = self.inventory.new_tensors() if self._is_stale else []
         if not self.inventory.holds_the_same_tensors():
             moved = [slot for slot in self.inventory.tensors if slot.has_moved()]
-            self._adopt([s for s in moved if s.is_assigned and s in self.snapshot and s.fits()])
-            self._surprises += [slot for slot in moved if slot.has_moved()]
+            self._surprises += assigning.follow(moved, self.snapshot, self._steps)
             self.inventory.note_tensors()
 
     def needs_the_host(self, device: torch.device, is_scaled: bool) -> bool:
@@ -108,9 +114,11 @@ class ModelState:
 
     def end_step(self) -> None:
         """Not inside a capture, where nothing can be set up."""
-        self._steps += 1
         for slot in self._surprises:
             slot.note_change(self._steps)
+        self._steps += 1
+        for slot in self.inventory.unsettled:
+            self._is_stale |= slot.has_settled(self._steps)
         if self._surprises or self._is_stale:
             self._start_again()
         if self._watcher.slots:
@@ -131,12 +139,12 @@ class ModelState:
         self._has_skipped = True
         overwritten = self.snapshot.put_back()
         # A tensor of a new shape may go with a length or a flag that is no tensor, and that stays.
-        spoilt = {slot.module for slot in self._surprises if slot.bad_kind()}
+        spoilt = {id(slot.module) for slot in self._surprises if slot.bad_kind()}
         for slot in self._surprises:
             if isinstance(now := slot.now(), nn.Parameter):
                 goes_back = slot.has_shape_of(now) and now.grad is None
             else:
-                goes_back = slot.has_shape_of(now) or slot.module in spoilt
+                goes_back = slot.has_shape_of(now) or id(slot.module) in spoilt
             if goes_back and now is not ABSENT:
                 slot.put_back()
         if not self._steps:
@@ -171,25 +179,18 @@ class ModelState:
         slots = (s for s in self.inventory.slots if s.path == path and s in self.snapshot)
         return any(bool(self.snapshot.copy_of(slot).isfinite().all()) for slot in slots)
 
+    def stops_judging(self, slot: Slot, step: int) -> bool:
+        """This step was skipped for a NaN in that buffer alone. If that is usual, it is meant."""
+        slot.spoilt_at = (*slot.spoilt_at, step)[-_FALSE_ALARMS:]
+        is_usual = len(slot.spoilt_at) == _FALSE_ALARMS and step - slot.spoilt_at[0] < _WITHIN
+        if not is_usual or slot.is_statistic() or slot.is_ignored:
+            return False
+        slot.is_ignored = True
+        self._lay_out()
+        return True
+
     def _is_spoilt(self) -> bool:
         return any(slot.bad_kind() for slot in self.inventory.slots if slot in self.snapshot)
-
-    def _adopt(self, slots: list[Slot]) -> None:
-        """A tensor that is assigned in every step may be the user's batch or a graph's output, and
-        a skip must write to neither. So the model gets a copy in its place."""
-        plain = {id(now): now for now in (s.now() for s in slots if s.address is not None)}
-        with torch.no_grad():
-            copies = private.foreach_mul(list(plain.values()), True) if plain else ()
-        copy_of = dict(zip(plain, copies, strict=True))
-        for slot in slots:
-            now = slot.now()
-            copy = copy_of.get(id(now), now)
-            self.snapshot.follow(slot, alias_of(copy))
-            if now is not slot.value and not (now.requires_grad or slot.is_parameter()):
-                slot.table[slot.name] = now = copy
-            elif copy is not now:
-                now.data = copy
-            slot.hold(now)
 
     def _renew(self, slots: list[Slot], watched_too: bool) -> None:
         slots = [slot for slot in slots if not (slot.is_trained or slot.is_left_out)]
@@ -210,9 +211,9 @@ class ModelState:
 
     def _reset_spoilt_statistics(self) -> None:
         """A layer that was lazy, or that ran before its model was known, has no earlier ones."""
-        for module, slots in self.inventory.by_module.items():
-            if _keeps_statistics(module) and any(s.is_buffer and s.bad_kind() for s in slots):
-                module.reset_running_stats()  # type: ignore[operator]
+        for slot in self.inventory.slots:
+            if slot.is_statistic() and slot.module.training and slot.bad_kind():
+                slot.module.reset_running_stats()  # type: ignore[operator]
                 self._is_stale = True
 
     def _scan(self, in_a_forward: bool = False) -> None:
@@ -234,31 +235,36 @@ class ModelState:
         inventory, old = self.inventory, self.snapshot
         # Frozen weights that change are a codebook, unless they are as large as a teacher.
         weights = [s for s in inventory.slots if s.is_state and s.changes and s.is_parameter()]
-        if sum(bytes_of(s.value) for s in weights) > max(_LEAST_ROOM, inventory.trained_bytes / 2):
+        if sum(bytes_of(s.value) for s in weights) > max(_ROOM, inventory.trained_bytes / 2):
             for slot in weights:
                 slot.leave_out()
         inventory.sort()
         state = [slot for slot in inventory.tensors if slot.is_state]
         copied = [slot for slot in state if slot.changes or slot.is_small()]
         large = [slot for slot in state if not (slot.changes or slot.is_small())]
-        room = 0 if self._steps else max(_LEAST_ROOM, _FIRST_STEP_SHARE * inventory.trained_bytes)
-        for slot in sorted(large, key=lambda slot: (slot.is_parameter(), bytes_of(slot.value))):
-            if bytes_of(slot.value) <= room:
-                room -= bytes_of(slot.value)
-                copied.append(slot)
-            elif slot.is_parameter():
-                slot.alias = None
+        large.sort(key=lambda slot: (slot.is_parameter(), bytes_of(slot.value)))
+        lasting = _fitting([slot for slot in large if not slot.is_parameter()], _ROOM)
+        watched = large[len(lasting) :]
+        first_room = max(_FIRST_ROOM, _FIRST_SHARE_OF_WEIGHTS * inventory.trained_bytes)
+        copied += lasting if self._steps else _fitting(large, first_room)
+        for slot in set(watched).difference(copied):
+            slot.alias = None if slot.is_parameter() else slot.alias
         is_ours = inventory.trained_by(self._weights())
-        self.trained = [module for module, verdict in is_ours.items() if verdict]
+        self.trained = [module for key, module in inventory.modules.items() if is_ours[key]]
         # A bad value in a model that another optimizer trains skips no step of this one.
-        judged = {s for s in copied if s.is_buffer and is_ours[s.module] is not False}
+        judged = {s for s in copied if s.is_buffer and is_ours[id(s.module)] is not False}
         self.snapshot = Snapshot(
             {slot: slot.memory() for slot in copied},
             {slot: old.copy_of(slot) for slot in copied if slot in old and slot not in fresh},
-            judged={slot for slot in judged if not (slot.is_probed or slot.is_ignored)},
+            judged={s: s.is_statistic() for s in judged if not (s.is_probed or s.is_ignored)},
             recalled={slot for slot in copied if not slot.changes},
         )
-        self._watcher.watch(large)
+        self._watcher.watch(watched)
+
+
+def _fitting(slots: list[Slot], room: float) -> list[Slot]:
+    totals = itertools.accumulate(bytes_of(slot.value) for slot in slots)
+    return [slot for slot, total in zip(slots, totals, strict=True) if total < room]
 
 
 def _keeps_statistics(module: nn.Module) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guarded.blame.marks import is_mask_like
 from guarded.compiler import private
 from guarded.fault import Kind
 from guarded.passes.readings import stored
@@ -19,7 +18,8 @@ ABSENT = object()
 
 _SMALL = 2**16  # bytes; a tensor up to this size is copied, whether it changes or not
 _LARGEST_ACTIVATION = 2**20  # bytes, of a tensor with autograd history that counts as state
-_SOON = 8  # steps
+_SOON, _SETTLED = 8, 16  # steps
+_ALONE = private.holders_of({"": torch.empty(1, device="cpu")}, "")
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,16 +37,24 @@ class Slot:
     address: int | None = None
     is_state: bool = False  # `value` is a tensor that a skip should put back
 
-    is_trained: bool = False  # a parameter that an optimizer may update
-    is_left_out: bool = False  # for good: no batch can leave a trace in it
+    is_trained: bool = False  # an optimizer may update it
+    is_left_out: bool = False  # no batch can leave a trace in it
     changes: bool = False  # it has been seen to
+
     is_assigned: bool = False  # a step has put a new tensor of the same shape here
+    assigned_at: float = -math.inf
+    is_from_a_step: bool = False  # `value` was not there when the model was first seen or loaded
+    holds_a_copy: bool = False  # of the tensor that was assigned
+    needs_its_own: bool = False  # such a copy has once stayed for longer than a step
     shrank_at: float = -math.inf
+    last_shape: tuple[Any, int] | None = None  # and since when, while it follows the batch's
+
     is_met: bool = False  # a guarded graph has been given it
     is_probed: bool = False  # a guarded graph updates it, and probes the result
-    is_ignored: bool = False  # by the backend's `ignore`
+    is_ignored: bool = False  # it may hold a NaN
+    spoilt_at: tuple[int, ...] = ()  # the last steps that were skipped for its sake alone
 
-    first_range: tuple[Tensor, ...] = ()  # its least and greatest value, when it was first seen
+    first_high: Tensor | None = None  # its greatest value, when it was first seen
     version: int | None = None  # these two show if a tensor changes that is not copied
     checksum: Tensor | None = None
 
@@ -60,11 +68,25 @@ class Slot:
     def is_parameter(self) -> bool:
         return isinstance(self.value, nn.Parameter)
 
+    def is_statistic(self) -> bool:
+        """Of one of torch's normalisation layers."""
+        return self.name.startswith("running_") and hasattr(self.module, "reset_running_stats")
+
+    def is_only_holder(self) -> bool:
+        """Whether nothing else would see a write to what is here now."""
+        if self.address is None:
+            return True  # a shard or a lazy tensor, of which that cannot be told
+        *of_tensor, of_memory = private.holders_of(self.table, self.name)
+        is_alone = self.now() is self.value or of_tensor == list(_ALONE[:2])
+        # Memory that cannot be resized is borrowed, as from NumPy.
+        return is_alone and of_memory == _ALONE[2] and self.now().untyped_storage().resizable()
+
     def hold(self, value: Any) -> None:
         """Take `value` for what the last step left."""
         is_parameter = isinstance(value, nn.Parameter)
-        if is_parameter and value.requires_grad:
-            self.is_trained |= not self.is_assigned or value.grad is not None
+        if isinstance(value, Tensor) and value.is_leaf:
+            is_made_anew = is_parameter and self.is_assigned
+            self.is_trained |= value.grad is not None or (value.requires_grad and not is_made_anew)
         is_state = can_be_copied(value) and not (self.is_trained or self.is_left_out)
         # An alias would keep a frozen weight on its device after the model has been moved.
         has_alias = is_state and (self.changes or not is_parameter)
@@ -73,8 +95,8 @@ class Slot:
         is_needed = is_state or (is_parameter and not self.is_left_out)
         self.is_state, self.type = is_state, type(value)
         self.value = None if isinstance(value, Tensor) and not is_needed else value
-        if self.is_buffer and is_state and not self.first_range:
-            self.first_range = _range_of(value)
+        if self.is_buffer and is_state and self.first_high is None and _has_numbers(value):
+            self.first_high = stored(value).max()
 
     def leave_out(self) -> None:
         self.is_left_out = True
@@ -112,7 +134,8 @@ class Slot:
     def note_change(self, step: int) -> None:
         """A step that was taken has left something else here than `value`."""
         now, old = self.now(), self.value if self.alias is None else self.alias
-        if not can_be_copied(old):
+        self.is_from_a_step, self.holds_a_copy = True, False
+        if not isinstance(old, Tensor):
             return
         size = stored(now).numel() if can_be_copied(now) else 0
         if size and (old.dtype, old.device) != (now.dtype, now.device):
@@ -120,11 +143,22 @@ class Slot:
         if self.has_shape_of(now):
             # A large buffer that is assigned once, as a mask is, stays a constant.
             self.changes |= self.is_assigned or self.is_small() or self.is_parameter()
-            self.is_assigned = True
+            self.is_assigned, self.assigned_at = True, step
             self.is_trained = self.is_trained and now.grad is not None
         elif size < stored(old).numel():
             # What shrinks again and again takes its shape from the batch, and is not carried on.
-            self.is_left_out, self.shrank_at = step - self.shrank_at <= _SOON, step
+            if step - self.shrank_at <= _SOON:
+                self.is_left_out, self.last_shape = True, (None, step)
+            self.shrank_at = step
+
+    def has_settled(self, step: int) -> bool:
+        """Whether one that was left out for its changing shape has now kept one for a while."""
+        assert self.last_shape is not None
+        if (shape := getattr(self.now(), "shape", None)) != self.last_shape[0] or shape is None:
+            self.last_shape = shape, step
+        if step - self.last_shape[1] >= _SETTLED:
+            self.is_left_out, self.last_shape = False, None
+        return self.last_shape is None
 
     def put_back(self) -> None:
         """Undo an assignment. The old tensor has its old values by now."""
@@ -135,6 +169,8 @@ class Slot:
         elif old is None and issubclass(self.type, Tensor):
             return  # it was one that could not be kept, as that of a lazy module
         elif now is not old:
+            if self.is_buffer and self.fits() and self.bad_kind():
+                alias_of(now).copy_(self.memory())  # whoever swapped it in may do so again
             self.table[self.name] = old.to(now.device, now.dtype) if is_converted else old
         elif self.alias is not None:
             now.data = self.alias.to(now.device, now.dtype)
@@ -142,21 +178,23 @@ class Slot:
     def bad_kind(self) -> Kind | None:
         """Of a value that it should not hold. This waits.
 
-        A buffer may hold a mask, or keep the kind of value that it had from the start, as the bound
-        of an observer does. The statistics of a normalisation layer may do neither.
+        A buffer may hold a mask, one infinite bound, or the kind of value that it had from the
+        start. The statistics of a normalisation layer may do none of that.
         """
         now = self.now()
-        low, high = map(float, _range_of(now) or (0, 0))
+        if not _has_numbers(now):
+            return None
+        low, high = float(stored(now).min()), float(stored(now).max())
         if math.isfinite(low) and math.isfinite(high):
             return None
         kind: Kind = "nan" if math.isnan(high) else "inf"
-        if self.name in ("running_mean", "running_var"):
+        if self.is_statistic():
             return kind
-        first_low, first_high = map(float, self.first_range or (0, 0))
+        first_high = 0.0 if self.first_high is None else float(self.first_high)
         if math.isnan(first_high):
             return None
-        was_infinite = math.isinf(first_low) or math.isinf(first_high)
-        return None if kind == "inf" and (was_infinite or is_mask_like(stored(now))) else kind
+        is_meant = high < math.inf or first_high == math.inf or stored(now).numel() == 1
+        return None if kind == "inf" and is_meant else kind
 
 
 def can_be_copied(value: Any) -> bool:
@@ -171,6 +209,8 @@ def can_be_copied(value: Any) -> bool:
         return False
     if value.device.type in LAZY_DEVICES:
         return type(value) is Tensor
+    if not private.has_storage(value):
+        return False
     # Its elements must have memory of their own: not so if it is expanded, or freed by FSDP.
     steps = zip(value.shape, value.stride(), strict=True)
     is_expanded = any(size > 1 and stride == 0 for size, stride in steps)
@@ -194,10 +234,10 @@ def bytes_of(tensor: Tensor) -> int:
 def checksum_of(tensor: Tensor) -> Tensor:
     """A sum of its bits that wraps around, so that it is exact and takes no memory."""
     bits = bits_of(tensor)
+    if bytes_of(tensor) <= _SMALL:  # among few elements, a step up and a step down often cancel
+        bits = bits * (bits | 1)
     return bits.sum(dtype=bits.dtype)[None]
 
 
-def _range_of(value: Any) -> tuple[Tensor, ...]:
-    if not (can_be_copied(value) and value.dtype in FLOATS and stored(value).numel()):
-        return ()
-    return stored(value).min(), stored(value).max()
+def _has_numbers(value: Any) -> bool:
+    return can_be_copied(value) and value.dtype in FLOATS and stored(value).numel() > 0

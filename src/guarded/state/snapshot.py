@@ -88,9 +88,8 @@ class _Flat:
 
     def now(self) -> Tensor:
         vector: Tensor = private.flatten(self.live)
-        return (
-            vector.clone() if len(self.live) == 1 and self.recalled else vector
-        )  # of one, it is a view
+        is_a_view = len(self.live) == 1
+        return vector.clone() if is_a_view and self.recalled else vector
 
 
 class _OneByOne:
@@ -121,18 +120,19 @@ class Snapshot(Generic[Key]):
         self,
         tensors: Mapping[Key, Tensor],
         values: Mapping[Key, Tensor] | None = None,
-        judged: Collection[Key] = (),
+        judged: Mapping[Key, bool] | None = None,
         recalled: Collection[Key] = (),
     ) -> None:
         """`values` are copies from an earlier snapshot, to be kept in place of the present ones.
-        `spoilt` looks at the `judged` tensors, and `Overwritten` holds the `recalled` ones."""
+        `spoilt` looks at the `judged` tensors for a NaN, and for a +Inf too where that says True.
+        `Overwritten` holds the `recalled` ones."""
         live, values = {key: _plain(tensor) for key, tensor in tensors.items()}, values or {}
-        kinds = defaultdict(list)
-        for key in sorted(live, key=lambda key: key not in judged):
+        kinds, judged = defaultdict(list), judged or {}
+        for key in sorted(live, key=lambda key: judged.get(key, 2)):
             kinds[live[key].device, live[key].dtype].append(key)
         self._groups: list[_Flat | _OneByOne] = []
         self._places: dict[Key, tuple[_Flat | _OneByOne, int]] = {}
-        self._judged: list[tuple[_Flat, dict[Key, int], int]] = []
+        self._judged: list[tuple[_Flat, dict[Key, int], slice, Tensor, float]] = []
         for (device, dtype), keys in kinds.items():
             kind = _OneByOne if device.type in LAZY_DEVICES else _Flat
             with torch.inference_mode(False):
@@ -141,9 +141,16 @@ class Snapshot(Generic[Key]):
             self._places.update((key, (group, index)) for index, key in enumerate(keys))
             if isinstance(group, _Flat) and group.saved.nbytes <= _MOST_RECALLED:
                 group.recalled = [index for index, key in enumerate(keys) if key in recalled]
-            sizes = {key: live[key].numel() for key in keys if key in judged}
-            if isinstance(group, _Flat) and dtype in FLOATS and any(sizes.values()):
-                self._judged.append((group, sizes, sum(sizes.values())))
+            for is_strict in (False, True):
+                sizes = {key: live[key].numel() for key in keys if judged.get(key) is is_strict}
+                if isinstance(group, _Flat) and dtype in FLOATS and any(sizes.values()):
+                    first = self._places[next(iter(sizes))][1]
+                    start = sum(tensor.numel() for tensor in group.live[:first])
+                    saved = group.saved[start : start + sum(sizes.values())]
+                    most = torch.finfo(dtype).max if is_strict else math.inf
+                    self._judged.append(
+                        (group, sizes, slice(first, first + len(sizes)), saved, most)
+                    )
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -159,9 +166,11 @@ class Snapshot(Generic[Key]):
         """All that its operators read or write."""
         return [tensor for group in self._groups for tensor in (*group.live, *group.copies)]
 
-    def follow(self, key: Key, tensor: Tensor) -> None:
+    def follow(self, key: Key, tensor: Tensor, from_the_copy: bool = False) -> None:
         """A tensor of the same shape, dtype and device has taken the place of the one at `key`."""
         group, index = self._places[key]
+        if from_the_copy:
+            _plain(tensor).copy_(group.copies[index])
         group.live[index] = _plain(tensor)
 
     def take(self, keys: Iterable[Key] | None = None) -> None:
@@ -208,12 +217,12 @@ class Snapshot(Generic[Key]):
         )
 
     def spoilt(self, device: torch.device) -> list[Spoilt[Key]]:
-        """For the judged tensors on devices of this type. A -Inf does not count: it is a mask."""
+        """For the judged tensors on devices of this type."""
         found = []
-        for group, sizes, total in self._judged:
+        for group, sizes, some, saved, most in self._judged:
             if group.device.type == device.type:
-                now = private.flatten(group.live[: len(sizes)])
-                flag, element = ((group.saved[:total] < math.inf) > (now < math.inf)).max(0)
+                now = private.flatten(group.live[some])
+                flag, element = ((saved <= most) > (now <= most)).max(0)
                 found.append(Spoilt(flag, element, now.max(), sizes))
         return found
 
