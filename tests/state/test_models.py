@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import math
+import subprocess
 import sys
 
 import pytest
@@ -575,3 +576,40 @@ def test_a_teacher_that_follows_in_a_step_hook_misses_the_skipped_step(delivery)
     for scale in (1.0, math.nan, 1.0):
         step(model, optimizer, scale)
     assert teacher.bias.tolist() == [1.625, 1.375, 1.5, 1.5]
+
+
+def test_a_cache_that_was_made_in_inference_mode(delivery):
+    model = normed()
+    with torch.inference_mode():
+        model.register_buffer("cache", torch.ones(4))
+    optimizer = protected(model, model=model)
+    step(model, optimizer)
+    assert_a_skip_leaves(model, model, optimizer)
+
+
+LAZY = """
+import torch, torch._lazy, torch._lazy.ts_backend, guarded
+from torch._lazy import metrics
+torch._lazy.ts_backend.init()
+
+model = torch.nn.Linear(4, 1)
+model.register_buffer("total", torch.zeros(4))
+model.to("lazy")
+optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model, health_every=None)
+for value in (1.0, 1.0, float("nan"), 1.0, 1.0, 1.0):
+    metrics.reset()
+    x = torch.full((4,), value).to("lazy")
+    model.total.add_(x)
+    optimizer.zero_grad()
+    model(x).sum().backward()
+    optimizer.step()
+    torch._lazy.mark_step()
+assert not [name for name in metrics.counter_names() if "aten::" in name], metrics.metrics_report()
+guarded.check()
+assert model.total.cpu().tolist() == [5] * 4, model.total
+"""
+
+
+def test_on_a_lazy_device():
+    done = subprocess.run([sys.executable, "-c", LAZY], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -234,8 +234,9 @@ def bytes_of(tensor: Tensor) -> int:
 def checksum_of(tensor: Tensor) -> Tensor:
     """A sum of its bits that wraps around, so that it is exact and takes no memory."""
     bits = bits_of(tensor)
-    if bytes_of(tensor) <= _SMALL:  # among few elements, a step up and a step down often cancel
-        bits = bits * (bits | 1)
+    if 0 < bytes_of(tensor) <= _SMALL:  # in so few, a step up and a step down often cancel
+        odd = torch.arange(1, 2 * bits.numel(), 2, device=bits.device).to(bits.dtype)
+        bits = bits.flatten() * odd
     return bits.sum(dtype=bits.dtype)[None]
 
 

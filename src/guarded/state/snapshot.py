@@ -73,12 +73,15 @@ class _Flat:
         self.saved = torch.cat([value.reshape(-1) for value in values])
         self.copies = private.unflatten(self.saved, live)
         self.recalled: list[int] = []
+        self.is_inference = any(map(Tensor.is_inference, live))
 
     def take(self) -> None:
         private.foreach_copy_(self.copies, self.live)
 
     def put_back(self) -> None:
-        private.foreach_copy_(self.live, self.copies)
+        # Only in inference mode can one write to a cache that was made in that mode.
+        with torch.inference_mode() if self.is_inference else contextlib.nullcontext():
+            private.foreach_copy_(self.live, self.copies)
 
     def put_back_if(self, flag: Tensor) -> Tensor:
         now = self.now()
@@ -171,6 +174,8 @@ class Snapshot(Generic[Key]):
         group, index = self._places[key]
         if from_the_copy:
             _plain(tensor).copy_(group.copies[index])
+        if isinstance(group, _Flat):
+            group.is_inference |= tensor.is_inference()
         group.live[index] = _plain(tensor)
 
     def take(self, keys: Iterable[Key] | None = None) -> None:
@@ -188,8 +193,7 @@ class Snapshot(Generic[Key]):
     def put_back(self) -> Overwritten:
         parts = [(g, g.now()) for g in self._groups if isinstance(g, _Flat) and g.recalled]
         for group in self._groups:
-            with _writing_on(group.device):
-                group.put_back()
+            group.put_back()
         return Overwritten(parts)
 
     def put_back_if(self, flag: Tensor) -> Overwritten:
@@ -198,14 +202,13 @@ class Snapshot(Generic[Key]):
         Tensors on the host cannot follow a flag on an accelerator, so they are only copied.
         """
         flag, parts = flag != 0, []
-        with _writing_on(flag.device):
-            for group in self._groups:
-                if group.device.type == "cpu" and not flag.is_cpu:
-                    group.take()
-                    continue
-                now = group.put_back_if(flag.to(group.device, non_blocking=True))
-                if now is not None and isinstance(group, _Flat) and group.recalled:
-                    parts.append((group, now))
+        for group in self._groups:
+            if group.device.type == "cpu" and not flag.is_cpu:
+                group.take()
+                continue
+            now = group.put_back_if(flag.to(group.device, non_blocking=True))
+            if now is not None and isinstance(group, _Flat) and group.recalled:
+                parts.append((group, now))
         return Overwritten(parts)
 
     def has_changed_on_the_host(self) -> bool:
@@ -225,11 +228,6 @@ class Snapshot(Generic[Key]):
                 flag, element = ((saved <= most) > (now <= most)).max(0)
                 found.append(Spoilt(flag, element, now.max(), sizes))
         return found
-
-
-def _writing_on(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """Only in inference mode can one write to a cache that was made in that mode."""
-    return torch.no_grad() if device.type in LAZY_DEVICES else torch.inference_mode()
 
 
 def _plain(tensor: Tensor) -> Tensor:
