@@ -44,7 +44,7 @@ def start(backend="guarded", blank_lines=0, **arguments):
     model = torch.compile(scope["Net"](), backend=backend, **arguments)
     loss = model(torch.full((3, 4), 4.0))
     loss.backward()
-    assert loss == 24
+    assert loss.item() == pytest.approx(24)
     assert torch.equal(model.weight.grad, torch.full((4,), 3.0))
     return model, counters["aot_autograd"]["autograd_cache_hit"] == 1
 

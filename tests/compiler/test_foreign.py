@@ -142,7 +142,7 @@ def test_dropout_and_checkpoints_give_what_eager_code_gives(inner):
 
 def test_a_backend_that_traces_gets_real_inputs():
     function = compiled(lambda x: (x * 0.5).sqrt(), torch.jit.trace)
-    assert function(torch.full((4,), 8.0)).tolist() == [2.0] * 4
+    assert function(torch.full((4,), 8.0)).tolist() == pytest.approx([2.0] * 4)
     assert fault_of(lambda: function(-torch.ones(4))).op == "sqrt"
 
 

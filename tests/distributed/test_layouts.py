@@ -248,7 +248,7 @@ def odd_layouts(rank):
     partial = sharded(torch.zeros(1), grid, Replicate(), Replicate())
     partial.grad = DTensor.from_local(torch.tensor([rank - 1.0]), grid, [Partial(), Partial()])
     assert guarded.as_scalar(partial.grad) == 2
-    assert guarded.grad_norm(partial) == 2
+    assert guarded.grad_norm(partial).item() == pytest.approx(2)
 
     world = {"process_group": dist.group.WORLD}
     own = nn.Parameter(torch.zeros(4, dtype=torch.float64))

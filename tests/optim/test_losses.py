@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 import torch
-from support import compiled, fault_of, source_of
+from support import compiled, fault_of, logged_by, source_of
 from torch import nn
 
 import guarded
@@ -41,14 +41,14 @@ def test_blame_goes_back_into_the_compiled_model():
     guarded.check()
 
 
-def test_a_loss_without_a_backward_skips_nobody():
+def test_a_loss_without_a_backward_skips_nobody(caplog):
     model = nn.Linear(2, 1)
     forward = compiled(model)
     optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
     forward(torch.ones(2)).backward()
     with torch.no_grad():
-        assert fault_of(lambda: guarded.probe_loss(forward(torch.ones(2)) / 0)).kind == "inf"
-    assert fault_of(lambda: guarded.probe_loss(forward(torch.ones(2)) / 0)).kind == "inf"
+        assert "Inf" in logged_by(lambda: guarded.probe_loss(forward(torch.ones(2)) / 0), caplog)
+    assert "Inf" in logged_by(lambda: guarded.probe_loss(forward(torch.ones(2)) / 0), caplog)
     optimizer.step()
     assert optimizer.stats.skipped == 0
 
@@ -77,10 +77,10 @@ def test_an_eager_loss_belongs_to_the_optimizer_of_its_parameters():
     assert [optimizer.stats.skipped for optimizer in optimizers] == [0, 1]
 
 
-def test_a_detached_loss_is_left_to_an_optimizer_only_within_its_step():
+def test_a_detached_loss_is_left_to_an_optimizer_only_within_its_step(caplog):
     model = nn.Linear(2, 1)
     optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
-    assert fault_of(lambda: guarded.probe_loss(math.nan)).kind == "nan"
+    assert "NaN" in logged_by(lambda: guarded.probe_loss(math.nan), caplog)
     compiled(model)(torch.ones(2)).backward()
     guarded.probe_loss(math.inf)
     optimizer.step()

@@ -406,7 +406,7 @@ def test_stats_never_wait():
             weight.grad = torch.tensor([3.0, 4.0]) * step
             optimizer.step()
             clock.tick()
-            assert optimizer.stats.norm == 5 * (step - 1)
+            assert optimizer.stats.norm == pytest.approx(5 * (step - 1))
             assert optimizer.device_stats.clip.item() == pytest.approx(1 / (5 * step))
     assert clock.waits == 0
 

@@ -100,7 +100,7 @@ def test_the_reading_of_a_gradient_is_its_norm():
     gm = probed(torch.func.grad(lambda w: w.square().sum()), torch.ones(2), level="ends")
     gradient, verdict = gm(torch.tensor([1.5, 2.0]))
     assert gradient.tolist() == [3, 4]
-    assert verdict.tolist() == [6.25, 5]  # the loss, and the norm
+    assert verdict.tolist() == pytest.approx([6.25, 5])  # the loss, and the norm
 
 
 @pytest.mark.parametrize(

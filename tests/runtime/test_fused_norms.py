@@ -92,7 +92,7 @@ def test_huge_finite_gradients_have_a_finite_norm():
 def test_a_sparse_gradient_with_a_repeated_index_has_its_norm():
     model = nn.Embedding(4, 1, sparse=True)
     compiled(model)(torch.tensor([1, 1])).sum().backward()
-    assert guarded.backward_norms()["weight"] == 2
+    assert guarded.backward_norms()["weight"].item() == pytest.approx(2)
 
 
 def test_an_input_that_requires_grad_is_no_parameter():

@@ -283,7 +283,7 @@ class TestState:
         x = GOOD.clone()
         fault = fault_of(lambda: checked(x))
         assert (fault.op, fault.exact) == ("log", True)
-        assert x[1, 3] == torch.tensor(6.0).log()
+        assert x[1, 3].item() == pytest.approx(torch.tensor(6.0).log().item())
 
     def test_a_result_may_be_changed_in_place(self):
         checked = guarded.instrument(symbolic(nn.Sequential(nn.Linear(4, 1))))

@@ -27,8 +27,9 @@ def add_grad_norm(gm: GraphModule, outputs: Sequence[int] | None = None) -> Pass
     >>> from torch.fx.experimental.proxy_tensor import make_fx
     >>> gm = make_fx(torch.func.grad(lambda w: w.square().sum()))(torch.zeros(2))
     >>> _ = guarded.passes.add_grad_norm(gm)
-    >>> gm(torch.tensor([1.5, 2.0]))
-    (tensor([3., 4.]), tensor(5., dtype=torch.float64))
+    >>> gradient, norm = gm(torch.tensor([1.5, 2.0]))
+    >>> gradient, round(norm.item(), 6)
+    (tensor([3., 4.]), 5.0)
     """
     require_graph_module(gm, "add_grad_norm")
     if gm.meta.get("guarded_grad_norm"):

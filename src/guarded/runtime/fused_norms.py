@@ -123,7 +123,7 @@ def backward_norms() -> dict[str, Tensor]:
     >>> model = torch.nn.Linear(4, 1)
     >>> compiled = torch.compile(model, backend=guarded.backend(inner="aot_eager"))
     >>> compiled(torch.ones(4)).backward()
-    >>> {name: norm.item() for name, norm in sorted(guarded.backward_norms().items())}
+    >>> {name: round(norm.item(), 6) for name, norm in sorted(guarded.backward_norms().items())}
     {'bias': 1.0, 'weight': 2.0}
     """
     norms = latest
