@@ -87,7 +87,7 @@ def test_also_after_an_interrupt():
 def test_a_run_that_is_under_way_goes_on_as_if_nothing_had_happened():
     model = Net()
     function, optimizer = compiled(model), guarded.protect(torch.optim.AdamW(model.parameters()))
-    log = compiled(torch.log)
+    log = compiled(torch.log, on_fault="raise")
     function(torch.randn(5, 8)).sum().backward()
     with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
         for _ in range(2):

@@ -97,7 +97,7 @@ def test_a_fault_shows_its_source_and_path_and_leads_to_its_step(browser, show, 
 
     find = show(*run_with_a_fault(tmp_path, 1000, at=600))
     assert find(".fault h3").text == "NaN born in the forward pass of log, step 600"
-    assert find(".culprit").text.split() == ["2", "return", "x.log()"]
+    assert (find(".culprit i").text, find(".culprit").text[1:].strip()) == ("2", "return x.log()")
     assert find(".path").text.split() == ["head", "loss"]
     find(".fault button").click()
     assert find("#range").text == "Steps 504 to 631"

@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import logging
 import math
 import subprocess
 import sys
@@ -333,7 +334,10 @@ def test_hooks_see_the_restored_state_and_what_they_write_stays(delivery):
 
 @pytest.mark.filterwarnings("ignore:guarded.protect")
 @pytest.mark.parametrize("kind", ["RMSprop", "AdamW", "Adafactor"])
-def test_ctrl_c_anywhere_in_a_bad_step_leaves_all_finite(kind):
+def test_ctrl_c_anywhere_in_a_bad_step_leaves_all_finite(kind, monkeypatch):
+    # An interrupt inside `logging` would leave the lock of pytest's handler taken.
+    monkeypatch.setattr(logging.getLogger("guarded"), "disabled", True)
+
     def is_interrupted(at):
         model = nn.Sequential(normed(), Centred(assign))
         optimizer = guarded.protect(getattr(torch.optim, kind)(model.parameters()), model=model)
