@@ -80,7 +80,7 @@ def test_lora(way):
 def test_an_idle_optimizer_of_another_model_hides_no_fault():
     other = torch.nn.Linear(2, 2)
     other(torch.ones(2)).sum().backward()
-    idle = guarded.protect(torch.optim.SGD(other.parameters()))
+    idle = guarded.protect(torch.optim.SGD(other.parameters()), on_fault="raise")
     test_lora("reentrant")
     assert idle.last_fault is None
 
