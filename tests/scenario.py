@@ -113,8 +113,9 @@ def train_and_resume(make_trainer):
     with skipped_steps() as faults:
         trainer.train()
     assert [fault.step for fault in faults] == [BAD_BATCH, BAD_LAYER], faults
-    logs = [row for row in trainer.state.log_history if "loss" in row]
+    logs = [row for row in trainer.state.log_history if "grad_norm" in row]
     assert [row["skipped_steps"] for row in logs] == [0, 1, 1, 1, 2, 2]
+    assert [step for step, row in enumerate(logs) if "loss" not in row] == [BAD_BATCH, BAD_LAYER]
     end = weights(trainer.model)
     assert not all(map(torch.equal, start, end))
     assert all(a.isfinite().equal(b.isfinite()) for a, b in zip(start, end, strict=True))

@@ -192,11 +192,11 @@ class GuardedTrainer(Trainer):
         self._protect()  # first, since the checkpoint holds its counts
         super()._load_optimizer_and_scheduler(checkpoint)
         protected = self.protected_optimizer
-        if checkpoint is None or protected is None or protected.stats.steps:
+        if checkpoint is None or protected is None:
             return
         if os.path.isfile(path := os.path.join(checkpoint, _COUNTS_FILE)):
             protected._set_counts(torch.load(path, weights_only=True))
-        else:  # it is from a plain Trainer
+        elif protected.stats.steps < self.state.global_step:  # it is from a plain Trainer
             protected._count_from(self.state.global_step)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
