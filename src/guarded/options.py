@@ -27,14 +27,14 @@ class Options:
     max_fault_files: int = 8
     max_fault_bytes: int = 4 * 2**30
     uninitialised: str | None = None
-    rerun: bool = True
+    rerun: bool | None = None  # None: only for a fault that is being raised
 
     def __post_init__(self) -> None:
         require_one_of("level", self.level, LEVELS)
         if not isinstance(self.inner, str) and not callable(self.inner):
             raise ValueError(f"inner must be a backend's name or a callable, not {self.inner!r}")
         require_one_of("loss_scaling", self.loss_scaling, (None, True, False))
-        require_one_of("rerun", self.rerun, (True, False))
+        require_one_of("rerun", self.rerun, (None, True, False))
         require_one_of("uninitialised", self.uninitialised, (None, "nan", "zero"))
         if not callable(self.on_fault) and self.on_fault not in (None, "raise", "warn"):
             raise ValueError(

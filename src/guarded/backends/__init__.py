@@ -121,7 +121,7 @@ def backend(
     max_fault_files: int = Options.max_fault_files,
     max_fault_bytes: int = Options.max_fault_bytes,
     uninitialised: str | None = None,
-    rerun: bool = True,
+    rerun: bool | None = None,
     **unknown: Any,
 ) -> Backend:
     """The backend with options, for `torch.compile(model, backend=...)`.
@@ -142,7 +142,7 @@ def backend(
         max_fault_bytes: the most bytes that they may take.
         uninitialised: "nan" or "zero", to fill what `torch.empty` returns.
         rerun: after a fault in eager code, run that call of the model again to find the line.
-            False never runs your code a second time.
+            By default only for a fault that is being raised; True always, and False never.
 
     >>> log = torch.compile(torch.log, backend=guarded.backend(inner="aot_eager"))
     >>> try:

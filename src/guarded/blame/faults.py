@@ -28,12 +28,13 @@ from guarded.blame.replay import (
     why_not,
 )
 from guarded.blame.suspects import likely_origin, writes_inf
-from guarded.compiler import parallel, private
+from guarded.compiler import private
 from guarded.compiler.private import pytree
 from guarded.fault import Fault, kind_of
 from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import is_fill
+from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.record import Record, Sink
 
@@ -123,7 +124,7 @@ def weights_are_overwritten(entry: Entry) -> bool:
     ]
     if len(bad) != 1:
         return len(bad) > 1
-    return len(list(entry.bad_gradients()) or weights) == 1 and parallel.is_optimized(bad[0])
+    return len(list(entry.bad_gradients()) or weights) == 1 and bad[0] in history.optimized
 
 
 def reached_by(entry: Entry, run: Record, probe: Probe) -> str:

@@ -99,7 +99,8 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 
 def has_global_step_hooks() -> bool:
-    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+    hooks = *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()
+    return any(not getattr(hook, "__module__", "").startswith("guarded.") for hook in hooks)
 
 
 def has_patched_step(optimizer: Any) -> bool:

@@ -260,6 +260,8 @@ class Ledger:
         if outcome.faults > before.faults:
             self.decider.tell(outcome.faults)
         if outcome.in_a_row:
+            for entry in decision.taken.entries:
+                entry.raises = self.raises
             fault = explaining.explain(decision, number, self._names(decision), self.holdings.ids)
             if fault is not None:
                 self.keeper.note_fault(decision, fault)

@@ -42,6 +42,7 @@ class Entry:
     in_gradients = False  # it has had its say in them, so it is no evaluation
     stepped_on = False  # by one of its owners
     abandoned = False  # which was then dropped, before it could say that it had skipped the step
+    raises = False  # its fault is about to be raised, so the user's code does not go on
     late = False  # an optimizer may have stepped between its end and its verdict
     spoilt = frozenset[int]()  # ids of leaves whose gradients an optimizer found bad
     judged = frozenset[int]()  # ids of leaves whose gradients it found good

@@ -14,6 +14,7 @@ _MICRO_BATCHES = 32
 _harmless = WeakIdKeyDictionary()  # by model, then by program
 _overflows = WeakIdKeyDictionary()  # by model: steps and backward passes in a row left to a scaler
 
+optimized = WeakIdKeyDictionary()  # the weights that an optimizer has been seen to step
 version = 0  # rises whenever `harmless` would answer differently
 has_overflows = False
 

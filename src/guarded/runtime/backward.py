@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from guarded.blame import faults
-from guarded.blame.eager import stretch
 from guarded.compiler import engine, frames
 from guarded.passes.plan import Role
 from guarded.records import history
@@ -104,8 +103,8 @@ def _end(number: int) -> None:
     entry = Entry(whole.records, True, accumulates=whole.accumulates, retained=whole.retained)
     _follow_eager_code(entry)
     first = entry.records[0]
-    if first.call.step.suspicious:  # the user's variables may be gone by the time that blame asks
-        entry.stretch = stretch.from_variables(entry)
+    if first.call.step.suspicious:
+        pass
     elif first.call.invocation and first.readings and first.readings.values is not None:
         charge(first.program.options.replay_bytes, first.call.step.bytes, first.call.invocation)
     if first.call.step.loss_call:  # last, since the inputs of the graphs are worth more

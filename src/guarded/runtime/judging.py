@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Callable
 
 from guarded.blame import advice
 from guarded.blame.faults import blame, overflowed_result
@@ -15,7 +16,7 @@ from guarded.records.record import Sink
 from guarded.runtime import lookout, steps
 
 
-def judge(entry: Entry) -> tuple[Fault, Options] | None:
+def judge(entry: Entry, resolve: Callable[[Options], Options]) -> tuple[Fault, Options] | None:
     assert entry.verdict is not None
     clean = math.isfinite(sum(entry.verdict.values()))
     if clean and not history.has_overflows:
@@ -30,6 +31,7 @@ def judge(entry: Entry) -> tuple[Fault, Options] | None:
     options, fault = sink[0].program.options, None
     if entry.abandoned and options.on_fault in (None, "raise"):  # it would hit whatever runs now
         options = dataclasses.replace(options, on_fault="warn")
+    entry.raises = resolve(options).on_fault == "raise"
     if entry.scaled:
         fault = forward_fault(entry, sink)
         models = [record.model for record in entry.records]

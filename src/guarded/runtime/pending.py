@@ -185,7 +185,7 @@ def safe_point(thread: int | None, wait: bool = False, just_ended: Container[Ste
         entry.owners = []
         if entry.replay is not None:
             capture.rewind(entry)
-        found = judge(entry)
+        found = judge(entry, with_default_action)
         entry.release()
         if found is not None:
             act(found[0], with_default_action(found[1]))
@@ -246,7 +246,7 @@ def _print_what_is_left() -> None:
             send([entry], wait=True)
         if entry.replay is not None:
             capture.rewind(entry)
-        if found := judge(entry):
+        if found := judge(entry, with_default_action):
             fault, options = found[0], with_default_action(found[1])
             if options.on_fault == "raise":
                 print(f"guarded: at exit, a fault was still pending: {fault}", file=sys.stderr)

@@ -14,13 +14,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from guarded.blame import names
-from guarded.compiler import parallel
 from guarded.compiler.frames import uncompiled
 from guarded.compiler.private import version_of
 from guarded.fault import Fault
+from guarded.records import history
 from guarded.records.record import Record, Step
 
 
@@ -116,7 +117,7 @@ def numbered(fault: Fault, run: Record) -> Fault:
     if turn is None:
         return fault
     is_same = (turn.step, turn.microbatch) == (fault.step, 0)
-    if is_same or (weight := turn.weight()) is None or not parallel.is_optimized(weight):
+    if is_same or (weight := turn.weight()) is None or weight not in history.optimized:
         return fault
     return dataclasses.replace(fault, step=turn.step, microbatch=turn.microbatch)
 
@@ -147,3 +148,10 @@ def _turn_after(forward: int, own: set[int], trains: bool) -> _Turn | None:
             return last._replace(step=last.step + 1, microbatch=0)
         turn = last._replace(microbatch=last.microbatch + 1)
     return turn if turn is None or trains else turn._replace(microbatch=0)
+
+
+def _note_step(optimizer: Any, *_: Any) -> None:
+    history.optimized.update((p, True) for g in optimizer.param_groups for p in g["params"])
+
+
+register_optimizer_step_post_hook(_note_step)

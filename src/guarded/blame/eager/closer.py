@@ -15,9 +15,9 @@ from guarded.blame.finding import Finding
 from guarded.blame.links import Site
 from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable, plain_eager, replay, why_not
-from guarded.compiler import parallel
 from guarded.compiler.dispatch import dense_parts
 from guarded.fault import short_path
+from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.memory import Memory
 from guarded.records.program import Place
@@ -254,7 +254,7 @@ def _is_untrained(value: Tensor) -> bool:
     if not value.requires_grad:
         return True
     is_bad = type(value) is nn.Parameter and marks.codes_of(value.detach()) is not None
-    return is_bad and value.grad is None and not parallel.is_optimized(value)
+    return is_bad and value.grad is None and value not in history.optimized
 
 
 def _state_of(roots: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:
