@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import guarded
-from guarded.records import memory
 from guarded.testing import held_back
 
 # Any handler on this logger turns torch's structured tracing on, and pytest would add one.
@@ -25,7 +24,6 @@ def pytest_collection_modifyitems(items):
 def fresh_state():
     torch.compiler.reset()
     guarded.reset()
-    memory.finite_steps_wanted.clear()  # by the optimizers of earlier tests, until a collection
     torch.manual_seed(0)
     yield
     guarded.reset()

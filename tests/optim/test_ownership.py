@@ -85,7 +85,7 @@ def test_no_micro_batch_of_a_very_long_step_is_lost(monkeypatch, clock, places, 
     _, loss_of, optimizer, thrown_away = build()
     for index in range(60):
         loss_of(*(BAD[bad] if index in places else GOOD)).backward()
-        assert len(pending.queue) <= 20
+        assert len(optimizer._stepper.ledger.open_step.claims) <= 20
         if clock:
             clock.tick()
     optimizer.step()
@@ -185,7 +185,7 @@ def test_an_optimizer_that_does_not_step_holds_few_entries(clock, set_to_none):
         busy.step()
         if clock:
             clock.tick()
-    assert len(idle._stepper.ledger.open_step._taken.entries) <= 10
+    assert len(idle._stepper.ledger.open_step.claims) <= 10
 
 
 def test_buffers_that_a_checkpoint_updates_again_skip_the_step():

@@ -10,8 +10,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import guarded
-from guarded.records.memory import accounts, keep
+from guarded.records.allowance import keep
 from guarded.records.record import record_of
+from guarded.runtime import core, steps
 from guarded.testing import held_back
 
 LARGE = 2**17  # elements: more than the least allowance
@@ -42,7 +43,10 @@ def test_a_limit_covers_inputs_and_tangents(limit, exact):
 
 
 def test_held_back_verdicts_stay_within_the_limit_and_give_it_back():
-    function, account = compiled(root, replay_bytes=10 * LARGE), accounts[10 * LARGE]
+    function, account = (
+        compiled(root, replay_bytes=10 * LARGE),
+        core.runtime.history.accounts[10 * LARGE],
+    )
     with held_back(1000):
         for _ in range(5):
             function(activation()[0]).sum().backward()
@@ -115,7 +119,7 @@ def test_inputs_that_cuda_graphs_would_overwrite_are_copied():
     program = record_of(result.grad_fn).program
     program.recycles_outputs = True
     given = torch.ones(4)
-    kept, alive = keep(program, [given], 0)[0], weakref.ref(given)
+    kept, alive = keep(program, [given], steps.current())[0], weakref.ref(given)
     given.zero_()
     del given
     assert alive() is None

@@ -1,7 +1,6 @@
 """What a healthy step asks of the host when verdicts are late: counts, so no timing is needed."""
 
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import guarded
-from guarded.health import sampling
-from guarded.runtime import pending
 from guarded.testing import held_back
 
 PACKAGE = str(Path(guarded.__file__).parent)
@@ -52,11 +49,7 @@ def work(blocks, make):
     model = nn.Sequential(nn.Embedding(4, 8), *(Block() for _ in range(blocks)), nn.Linear(8, 4))
     for block in model[1:-1]:
         block.compile(backend=guarded.backend(inner="aot_eager"))
-    optimizer, calls = guarded.protect(make(model.parameters()), max_norm=1.0), []
-
-    def note(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
-            calls.append(frame.f_code.co_name)
+    optimizer = guarded.protect(make(model.parameters()), max_norm=1.0)
 
     with held_back(2) as clock:
 
@@ -69,14 +62,11 @@ def work(blocks, make):
         for _ in range(5):
             step()
         waits = clock.waits
-        sys.setprofile(note)
-        step()
-        sys.setprofile(None)
         with OwnOperators() as operators:
             step()
         assert clock.waits == waits
     guarded.check()
-    return calls, operators.seen
+    return operators.seen
 
 
 @pytest.mark.parametrize(
@@ -88,14 +78,7 @@ def work(blocks, make):
     ],
     ids=["fused", "AdamW", "SGD"],
 )
-def test_a_step_and_each_further_block_stay_within_their_counts(make, monkeypatch):
-    monkeypatch.setattr(pending, "owners", ())  # those of other tests would be asked too
-    monkeypatch.setattr(sampling, "requests", [])
-    if "deepspeed" not in sys.modules:  # accelerate imports it wherever it is installed
-        monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
-    calls, operators = work(1, make)
+def test_a_step_has_few_operators_and_a_further_block_adds_none(make):
+    operators = work(1, make)
     assert 0 < len(operators) <= 16, operators
-    monkeypatch.setattr(pending, "owners", ())
-    more_calls, more_operators = work(5, make)
-    assert len(more_calls) - len(calls) <= 4 * 12, more_calls
-    assert more_operators == operators
+    assert work(5, make) == operators

@@ -26,13 +26,12 @@ from guarded.fault import Fault
 from guarded.options import Options
 from guarded.passes.plan import Role
 from guarded.passes.uninitialised import FILLINGS
-from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.outputs import tensors_in
 from guarded.records.program import Program
 from guarded.records.record import Call, Record, Step, record_of
 from guarded.records.verdict import Readings, Verdict
-from guarded.runtime import calls, pending, steps
+from guarded.runtime import calls, core, pending, steps
 
 log = logging.getLogger("guarded")
 
@@ -243,7 +242,7 @@ class Session(ModelTracer):
         bad = list(backward.bad.values())
         if not bad:
             self._overflow = None
-            history.cured([self])
+            core.runtime.history.cured([self])
             return
         if self._step is not None and self._step is self._faulty:
             return
@@ -256,7 +255,7 @@ class Session(ModelTracer):
         scaled = backward.uses_float16 if setting is None else setting
         if scaled and fault.phase in ("backward", "outside"):
             self._overflow = fault
-            if history.may_be_cured([self], backward.accumulates):
+            if core.runtime.history.may_be_cured([self], backward.accumulates):
                 return
         self._overflow = None
         self._submit(fault)
@@ -293,10 +292,12 @@ class Session(ModelTracer):
         with dispatch.unobserved():
             readings = Readings(torch.full((1,), math.nan, dtype=torch.float64, device="cpu"))
         call = Call(step)
-        readings.values, call.losses = [math.nan], {0: [0]}
+        readings.values = [math.nan]
         program = Program.of_readings([Role.RESULT], self.options)
         record = Record(program, call, readings, [], explain=lambda *_: fault)
-        pending.submit(Entry([record], trains=False, verdict=Verdict.of([math.nan])))
+        record.losses, entry = (0,), Entry([record], trains=False)
+        entry.verdict = Verdict.of([math.nan])
+        pending.submit(entry)
 
 
 def _overflowed(mark: Mark, result: Tensor) -> bool:

@@ -17,6 +17,7 @@ from guarded.fault import Fault
 from guarded.options import Compiler, Level, Options, name_of, split_options
 from guarded.passes.graphs import require_graph_module
 from guarded.passes.uninitialised import fill_uninitialised
+from guarded.runtime.invocations import current_autocast
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -63,7 +64,12 @@ class Backend:
         state, held = read_held(gm)
         arguments = [*read_arguments(gm, example_inputs), *state]
         guard = Guard(
-            ours, arguments, graph_break_of(gm), frames.resumed_at(), frames.traced_modules()
+            ours,
+            arguments,
+            graph_break_of(gm),
+            frames.resumed_at(),
+            frames.traced_modules(),
+            current_autocast(),
         )
         if settings is not None:
             compiled = inner.compile_with_inductor(gm, example_inputs, guard, settings)

@@ -21,17 +21,15 @@ from guarded.passes.plan import Role
 from guarded.passes.values import static_numel
 from guarded.records.entry import Entry
 from guarded.records.record import Record, Sink, record_of
-from guarded.runtime import eager, pending
+from guarded.runtime import backward, core, eager, pending
+from guarded.runtime.backward import Backward
 
 _CAVEAT = "compiled autograd ran this backward; turn it off to get the operator and line"
 
 
-class _Thread(threading.local):
-    taken: Sequence["weakref.ref[Record]"] = ()  # the forwards of the backward that is under way
-    accumulates = False
-
-
-_thread = _Thread()
+class _Taken(threading.local):
+    forwards: Sequence["weakref.ref[Record]"] = ()  # of the backward that is under way
+    whole: Backward | None = None
 
 
 def _cause(entry: Entry, sink: Sink) -> Sink:
@@ -59,15 +57,16 @@ def take_over(node: Any) -> None:
     """Compiled autograd is about to run the backward of this node."""
     forward = record_of(node)
     if forward is not None:
-        forward.call.went_back += (forward.number,)
-        forward.step.finished = True
-        taken = [known for known in _thread.taken if known()]
-        if not taken:
-            pending.notice_cleared_gradients(zeroed_too=True)
-        _thread.accumulates = (bool(taken) and _thread.accumulates) or bool(
-            _with_gradients([forward])
-        )
-        _thread.taken = [*taken, weakref.ref(forward)]
+        forward.went_back = forward.step.finished = True
+        forward.losses = forward.losses or forward.finals  # it runs none of our hooks
+        taken = core.runtime.part(_Taken)
+        forwards = [known for known in taken.forwards if known()]
+        if not forwards or taken.whole is None:
+            backward.notice_cleared_gradients(zeroed_too=True)
+            taken.whole = Backward(retained=False)
+        for weight in _leaves([forward])[:1]:
+            taken.whole.reach(weight)
+        taken.forwards = [*forwards, weakref.ref(forward)]
     warn()
 
 
@@ -96,21 +95,23 @@ def around_backward(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _judge(failed: bool) -> None:
-    forwards = [run for known in _thread.taken if (run := known()) is not None]
-    _thread.taken = ()
-    leaves = _with_gradients(forwards)
-    if not leaves:
+    taken = core.runtime.part(_Taken)
+    forwards = [run for known in taken.forwards if (run := known()) is not None]
+    whole, taken.forwards, taken.whole = taken.whole, (), None
+    leaves = [leaf for leaf in _leaves(forwards) if leaf.grad is not None]
+    if whole is None or not leaves:
         return
-    record = eager.probe_gradients(
-        leaves, forwards[0], companions=forwards, cause=_cause, explain=_explain
+    whole.records.append(
+        eager.probe_gradients(
+            leaves, forwards[0], companions=forwards, cause=_cause, explain=_explain
+        )
     )
-    entry = Entry([record], backward=True, accumulates=_thread.accumulates)
-    pending.submit(entry)
+    entry = backward.submit(whole)
     if not failed:
-        pending.safe_point(entry.thread, just_ended=entry.steps)
+        pending.safe_point(entry.thread, just_ended=entry)
 
 
-def _with_gradients(forwards: Sequence[Record]) -> list[Tensor]:
+def _leaves(forwards: Sequence[Record]) -> list[Tensor]:
     state = {id(value): value for run in forwards for value in run.state}
     leaves = (value for value in state.values() if isinstance(value, Tensor) and value.is_leaf)
-    return [leaf for leaf in leaves if leaf.requires_grad and leaf.grad is not None]
+    return [leaf for leaf in leaves if leaf.requires_grad]

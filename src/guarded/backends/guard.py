@@ -48,6 +48,7 @@ class Guard:
     graph_break: Sequence[Place] = ()
     resumed_at: Place | None = None
     modules: Sequence["weakref.ref[nn.Module]"] = ()
+    autocast: tuple[str, torch.dtype] | None = None  # AOTAutograd hides it while the graph runs
 
     def __call__(
         self, gm: GraphModule, compile: inner.Compile, *, backward: bool, recycles_outputs: bool
@@ -81,6 +82,7 @@ class Guard:
             graph_break=self.graph_break,
             resumed_at=self.resumed_at,
             modules=self.modules,
+            autocast=self.autocast,
             recycles_outputs=recycles_outputs,
         )
         run = run_backward if record.backward else run_forward

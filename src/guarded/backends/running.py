@@ -1,33 +1,20 @@
 """Run a probed graph and record it. This is all that a healthy step does for each graph."""
 
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import ref
 
-import torch
 from torch import Tensor
 
 from guarded.backends.compiled_autograd import take_over
 from guarded.compiler import compiled_autograd, engine, frames
 from guarded.health import sampling
-from guarded.records.memory import charge, finite_steps_wanted, keep
+from guarded.records import verdict
+from guarded.records.allowance import keep, limit_forward
 from guarded.records.program import Program
-from guarded.records.record import MOST_LINKED, NOTHING_KEPT, RECORD, Link, Record
+from guarded.records.record import RECORD, Link, Record
 from guarded.records.verdict import Readings
-from guarded.runtime import backward, calls, coverage, crashes, fused_norms, invocations, pending
-
-
-class _Thread(threading.local):
-    # The arguments of the graph that is about to run. It puts its record in their place.
-    entered: Any = None
-
-
-_thread = _Thread()
-
-# The constructors that `dataclass` and `NamedTuple` write cost more than all else in a record.
-_new, _new_tuple, _caller = object.__new__, tuple.__new__, sys._getframe
+from guarded.runtime import backward, calls, core, crashes, fused_norms
 
 
 def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> Callable[..., Any]:
@@ -35,111 +22,51 @@ def around_graph(compiled: Callable[..., Any], held: Sequence[Tensor] = ()) -> C
 
     `held` are the parameters and buffers that the graph holds itself. They follow its arguments.
     """
-    compiled, held = frames.undisabled(compiled), tuple(held)
-    # Dynamo compiles again if this changes, and AOTAutograd hides it while the graph runs.
-    autocast = invocations.current_autocast()
+    compiled = frames.undisabled(compiled)
 
     @frames.never_traced
     def guarded_graph(*arguments: Any) -> Any:
-        entered: list[Any] = [*arguments, *held]
-        _thread.entered = cell = [entered, autocast]
+        thread = core.runtime.thread
+        thread.arguments = [*arguments, *held]
         try:
             results = compiled(*arguments)
         finally:
-            _thread.entered = None
-        record: Any = cell[0]  # none has run when DDP's splitter asks for fake results
-        if record is not entered and isinstance(results, (list, tuple)):
-            outputs = record.call.outputs[record.number] = []
-            for result in results:
-                outputs.append(ref(result) if isinstance(result, Tensor) else None)
+            record, thread.arguments, thread.record = thread.record, None, None
+        if record is not None:  # none has run when DDP's splitter asks for fake results
+            _note_results(record, results)
         return results
 
     return guarded_graph
 
 
 def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any]) -> Any:
-    cell, _thread.entered = _thread.entered or [list(inputs), None], None
-    state, trains = cell[0], program.trains
-    context, frame, variables, root, module = frames.locate(_caller(1), trains, calls.END_OF_CALL)
-    call = calls.join(frame, variables, root)
-    step = call.step
+    thread = core.runtime.thread
+    arguments, thread.arguments = thread.arguments, None
+    is_bare = arguments is None  # AOTAutograd has called it with no Dynamo around
+    record = calls.new_record(program, inputs[:] if is_bare else arguments)
+    call, step = record.call, record.call.step
     step.bytes += program.footprint
-    weight = None if program.first_state is None else state[program.first_state]
-    if (key := (program.key, id(call.root), id(module), id(weight))) not in coverage.noted:
-        coverage.note(key, Record(program, call, None, [], state=state, module=module))
-    memory = [] if call.captured else keep(program, inputs, step.bytes)
-    if call.invocation is NOTHING_KEPT and (program.is_part or root is not module):
-        invocations.keep(call, variables, program, cell[1])
-    if pending.owners and key not in pending.introduced and not call.captured:
-        pending.introduce(key, program, state, call.root)
-    to_sample = list(inputs) if trains and sampling.requests else None
-
+    record.memory, record.compiled = [] if call.captured else keep(program, inputs, step), compiled
+    to_sample = inputs[:] if sampling.requests and program.trains else None
     try:
-        outputs, readings = compiled(inputs), None
+        outputs = _run(record, compiled, inputs)
     except (RuntimeError, IndexError) as error:
-        crashes.explain_graph(
-            error, Record(program, call, None, memory, state=state, module=module)
-        )
+        crashes.explain_graph(error, record)
         raise
-
-    if program.probes:
-        vector, outputs = outputs[-1], outputs[:-1]
-        readings = Readings(vector.clone() if program.recycles_outputs else vector)
-    clean = readings is None or readings.clean
-    links, node = {}, ref(context) if trains else None
-    # Blame never leads into a graph whose results were all probed and found finite.
-    if trains or not clean or program.signature.updates:
-        given = calls.given(call, variables) if call.given is None else call.given
-        for index in program.activations:
-            value = state[index]
-            links[index] = _new_tuple(
-                Link, (ref(value), grad_fn := value.grad_fn, id(value) in given)
-            )
-            # The inputs of a recomputation look like leaves, but their gradients travel on.
-            if grad_fn is not None or not value.requires_grad or call.recomputes:
-                state[index] = None
-    else:
-        state = ()
-    record = cell[0] = _new(Record)
-    vars(record).update(
-        program=program, call=call, readings=readings, memory=memory, number=len(call.records),
-        state=state, links=links, module=module, context=node, companions=[], compiled=compiled,
-    )  # fmt: skip
-    call.records.append(record)
+    _link_arguments(record)
+    step.add(record)
+    if call.frame is not None:
+        call.records.append(record)
     if to_sample is not None:
         sampling.take(record, to_sample, outputs)
-    step.records.append(ref(record))
-    del step.records[:-MOST_LINKED]
-    if trains:
-        setattr(context, RECORD, record)  # it now lives for as long as its backward can run
-        step.first_node = step.first_node or node
-        if type(context) is not program.node_type:
-            program.node_type = type(context)
-            compiled_autograd.on_capture(context, take_over)
-
-    is_read = readings is None or readings.values is not None
-    if is_read and not clean and record.is_unusual():
-        step.suspicious = True
-    if memory and not step.suspicious:
-        limit = program.options.replay_bytes
-        if trains and engine.saved_tensor_hooks(True) and not call.recomputes:
-            # Checkpointing and offloading exist to free activations: hold large ones weakly.
-            kept = memory[0]
-            charge(limit, step.bytes, memory)
-            if not memory:
-                kept.hold_weakly(program.varying)
-                memory.append(kept)
-                step.held_weakly = step.held_weakly or []
-                step.held_weakly.append(memory)  # type: ignore[attr-defined]
-        elif trains:
-            if program.saved_inputs:
-                memory[0].share_saved(program, outputs)
-        elif clean and not torch.is_grad_enabled():
-            memory.clear()
-        elif clean or program.graph_break or not is_read:  # else its result may be a fault
-            charge(limit, step.bytes, memory)
-    if frame is None:
+    if program.trains and (is_bare or program.result_with_node is None):
+        _hang_on(frames.node_of_forward(), record)
+    if program.saved_inputs or not program.trains or engine.saved_tensor_hooks(True):
+        limit_forward(record, outputs)
+    if is_bare:
         calls.end_bare_graph(record, outputs)
+    else:
+        thread.record = record
     return outputs
 
 
@@ -149,45 +76,70 @@ def run_backward(program: Program, compiled: Callable[..., Any], inputs: list[An
         raise RuntimeError(
             "this backward graph is guarded but its forward is not; use guarded for both"
         )
-    call, step = forward.call, forward.call.step
-    whole = backward.unfinished.get(engine.backward_id()) or backward.join()
+    whole, step = backward.join(), forward.call.step
     if step.held_weakly:
         step.take_hold()
-    memory = keep(program, inputs, step.bytes) if forward.memory else []
-
-    outputs, readings = compiled(inputs), None
-
-    if program.probes:
-        vector, outputs = outputs[-1], outputs[:-1]
-        readings = Readings(vector.clone() if program.recycles_outputs else vector)
-    record = _new(Record)
-    vars(record).update(
-        program=program, call=call, readings=readings, memory=memory, forward=forward, links={}
-    )
+    memory = keep(program, inputs, step) if forward.memory else []
+    record = Record(program, forward.call, None, memory, forward)
+    outputs = _run(record, compiled, inputs)
     whole.records.append(record)
-    call.went_back += (forward.number,)
-    step.finished = True
-    if call.invocation:
-        call.invocation[0].went_back = True
-        if call.frame is not None:  # a whole step in one function, which must not run again
-            call.invocation.clear()
-    if program.sample_leaf is not None:
-        leaf = forward.state[program.sample_leaf]
-        is_clear = leaf is None or leaf.grad is None
-        whole.accumulates |= not is_clear
-        if program.has_weights and leaf is not None:
-            whole.turn = step.number, leaf, is_clear
-        if (program.key, id(leaf) if program.has_weights else 0) not in fused_norms.plain:
-            fused_norms.note(record, outputs, whole.gradients)
-
-    is_read = readings is None or readings.values is not None
-    if is_read and readings is not None and not readings.clean and record.is_unusual():
-        step.suspicious = True
-    if not step.suspicious:
-        done = [] if whole.retained else forward.memory
-        if is_read and not finite_steps_wanted:
-            memory.clear()
-            done.clear()
-        elif memory or done:
-            charge(program.options.replay_bytes, step.bytes, memory, done, call.invocation)
+    forward.went_back = step.finished = True
+    if whole.weight is None and program.sample_leaf is not None:
+        whole.reach(forward.state[program.sample_leaf])
+    if forward.binding.needs_stamps:
+        whole.stamps.append(fused_norms.stamp(record, outputs))
+    if memory and not step.suspicious:
+        whole.make_room(record)
     return outputs
+
+
+def _run(record: Record, compiled: Callable[..., Any], inputs: list[Any]) -> Any:
+    """Take the readings off the outputs, before AOTAutograd sees those."""
+    outputs, program = compiled(inputs), record.program
+    if not program.probes:
+        return outputs
+    vector = outputs[-1]
+    record.readings = Readings(vector.clone() if program.recycles_outputs else vector)
+    if verdict.clock is None and vector.is_cpu and record.is_unusual():
+        record.step.suspicious = True  # known at once here, so no input of this step is let go
+    return outputs[:-1]
+
+
+def _link_arguments(record: Record) -> None:
+    """Note where each activation came from, and hold none but the leaves."""
+    state: Any = record.state
+    links = record.links = {}
+    given = record.call.given or ()
+    for index in record.program.activations:
+        value = state[index]
+        grad_fn = value.grad_fn
+        links[index] = Link(ref(value), grad_fn, id(value) in given)
+        # The inputs of a recomputation look like leaves, but their gradients travel on.
+        if grad_fn is not None or not value.requires_grad or record.call.recomputes:
+            state[index] = None
+
+
+def _note_results(record: Record, results: Any) -> None:
+    if not isinstance(results, (list, tuple)):
+        return
+    program = record.program
+    record.outputs = [ref(value) if isinstance(value, Tensor) else None for value in results]
+    if record.context is not None:
+        nodes = [getattr(value, "grad_fn", None) is record.context() for value in results]
+        program.result_with_node = nodes.index(True) if True in nodes else None
+    elif program.result_with_node is not None:
+        _hang_on(results[program.result_with_node].grad_fn, record)
+    if record.call.frame is None:
+        calls.end_whole_graph(record, results)
+
+
+def _hang_on(node: Any, record: Record) -> None:
+    """The record then lives for as long as its backward can run."""
+    program, step = record.program, record.call.step
+    setattr(node, RECORD, record)
+    record.context = ref(node)
+    if step.first_node is None:
+        step.first_node = record.context
+    if type(node) is not program.node_type:
+        program.node_type = type(node)
+        compiled_autograd.on_capture(node, take_over)

@@ -4,14 +4,14 @@ from typing import Any
 
 from guarded.backends import Backend
 from guarded.compiler import frames, targets
-from guarded.runtime import calls, pending, unguarded
+from guarded.runtime import bindings, calls, unguarded
 
 
 def _follow(context: Any, compiled: Any) -> None:
     frames.add_hook(context, calls.END_OF_CALL)
     unguarded.expect_graphs(compiled)
     if (module := targets.module_behind(compiled)) is not None:
-        pending.add_compiled(frames.uncompiled(module))
+        bindings.add_compiled(frames.uncompiled(module))
 
 
 targets.on_compile(Backend, _follow)

@@ -34,7 +34,6 @@ from guarded.fault import Fault, kind_of
 from guarded.passes.operators import Form, name_of, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import is_fill
-from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.record import Record, Sink
 
@@ -124,7 +123,7 @@ def weights_are_overwritten(entry: Entry) -> bool:
     ]
     if len(bad) != 1:
         return len(bad) > 1
-    return len(list(entry.bad_gradients()) or weights) == 1 and bad[0] in history.optimized
+    return len(list(entry.bad_gradients()) or weights) == 1 and entry.is_optimized
 
 
 def reached_by(entry: Entry, run: Record, probe: Probe) -> str:

@@ -1,11 +1,12 @@
 """Where the autograd engine is, and what lies upstream of a node."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"  # it reaches leaves that no edge leads to
+_SCALINGS = tuple(f"{op}Backward" for op in ("Mul", "Div", "Mean", "Sum", "View", "ToCopy"))
 
 queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -59,6 +60,25 @@ def upstream(starts: Iterable[Any], stop: str = "", known: Container[Any] = ()) 
                     seen.add(following)
                     queue.append(following)
     return queue
+
+
+def edge_of(value: torch.Tensor) -> tuple[int, int]:
+    """Tells a tensor's place in the autograd graph, and holds nothing alive."""
+    return value.grad_fn._sequence_nr(), value.output_nr  # type: ignore[union-attr]
+
+
+def edges_behind_scaling(roots: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """That of a backward's one root, and of each value of which the root is a multiple."""
+    if len(roots) != 1 or getattr(roots[0], "grad_fn", None) is None:
+        return
+    node, position = roots[0].grad_fn, roots[0].output_nr
+    while True:
+        yield node._sequence_nr(), position
+        if not type(node).__name__.startswith(_SCALINGS):
+            return
+        (node, position), *others = [edge for edge in node.next_functions if edge[0] is not None]
+        if others:
+            return
 
 
 def saved_by(node: Any, name: str) -> Any:

@@ -4,11 +4,13 @@ torch.compile tells a backend about graphs, never about calls. Which module a sh
 serving, and when a call with graph breaks ends, can only be read from the Python stack.
 """
 
+import functools
 import inspect
 import itertools
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -31,6 +33,7 @@ COMPILED_CALL = next(
     ),
     None,
 )
+ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _AOT = "runtime_wrappers.py"
 _hooks: set[Any] = set()
 _RESUMED = "torch_dynamo_resume_in"
@@ -57,25 +60,22 @@ def remove_hook(context: Any, hook: Any) -> None:
     context.enter_exit_hooks = [other for other in context.enter_exit_hooks if other != hook]
 
 
-def has_hook(variables: dict[str, Any], hook: Any) -> bool:
-    return hook in variables["self"].enter_exit_hooks
+def has_hook(compiled_call: FrameType, hook: Any) -> bool:
+    return hook in compiled_call.f_locals["self"].enter_exit_hooks
 
 
-def locate(
-    frame: Any, trains: bool = False, hook: Any = None
-) -> tuple[Any, FrameType | None, dict[str, Any] | None, Any, Any]:
-    """What lies around `frame`. Hold none of it for longer than the call.
+calling_frame = functools.partial(sys._getframe, 1)  # in a hook: that of the compiled call
 
-    Returns the autograd node of a forward graph that `trains`, the frame of the outermost compiled
-    call, the variables of the outermost call of any kind, and weak references to the outermost
-    module and the innermost. The compiled function gets `hook`, unless it has one of ours.
+
+def locate(hook: Any = None) -> tuple[FrameType | None, dict[str, Any] | None, Any, Any]:
+    """What lies around the caller. Hold none of it for longer than the call.
+
+    Returns the frame of the outermost compiled call, the variables of the outermost call of any
+    kind, and weak references to the outermost module and the innermost. The compiled function
+    gets `hook`, unless it has one of ours.
     """
-    context = compiled = outermost = innermost = root = module = None
-    if trains:
-        while (code := frame.f_code).co_name != "forward" or not code.co_filename.endswith(_AOT):
-            if (frame := frame.f_back) is None:
-                raise unsupported("which autograd node a forward graph belongs to")
-        context = frame.f_locals["ctx"]
+    frame: Any = sys._getframe(1)
+    compiled = outermost = innermost = root = module = variables = None
     while frame is not None:
         code = frame.f_code
         if code is MODULE_CALL:
@@ -84,27 +84,45 @@ def locate(
         elif code is COMPILED_CALL:
             compiled = frame
         frame = frame.f_back
-    variables = None
     if compiled is not None:
         variables = compiled.f_locals
         if hook is not None and _hooks.isdisjoint(hooks := variables["self"].enter_exit_hooks):
             hooks.append(hook)
             variables["cleanups"].append(hook())  # this call has begun without it
-    if innermost is not None:
-        variables = innermost.f_locals
-        root = module = weakref.ref(variables["self"])
-        if outermost is not innermost:
-            variables = outermost.f_locals  # type: ignore[union-attr]
-            root = weakref.ref(variables["self"])
-        if type(wrapper := root()) is eval_frame.OptimizedModule:  # it may not outlive the call
-            root = weakref.ref(wrapper._modules["_orig_mod"])
-        if type(wrapper := module()) is eval_frame.OptimizedModule:
-            module = weakref.ref(wrapper._modules["_orig_mod"])
-    return context, compiled, variables, root, module
+    if innermost is not None and outermost is not None:
+        variables = outermost.f_locals
+        root = weakref.ref(_unwrapped(variables["self"]))
+        module = root if innermost is outermost else weakref.ref(module_of(innermost))
+    return compiled, variables, root, module
+
+
+def node_of_forward() -> Any:
+    """Inside a forward graph that has a backward: its autograd node."""
+    frame: Any = sys._getframe(2)
+    while (code := frame.f_code).co_name != "forward" or not code.co_filename.endswith(_AOT):
+        if (frame := frame.f_back) is None:
+            raise unsupported("which autograd node a forward graph belongs to")
+    return frame.f_locals["ctx"]
+
+
+def roots_of_backward(thread: int) -> Sequence[Any]:
+    """What the running backward has started from. `thread` has called it, and waits for it."""
+    frame: Any = sys._getframe(1)
+    if thread != threading.get_ident():
+        frame = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not ENGINE:
+        frame = frame.f_back
+    return () if frame is None else frame.f_locals["t_outputs"]
+
+
+def outermost_module_call() -> tuple[torch.nn.Module, Any, Any]:
+    """The module, with its args and kwargs. There must be one."""
+    variables: Any = locate()[1]
+    return variables["self"], variables["args"], variables["kwargs"]
 
 
 def outermost_compiled_call() -> FrameType | None:
-    return locate(sys._getframe(1))[1]
+    return locate()[0]
 
 
 def innermost_compiled_call() -> FrameType | None:
@@ -190,8 +208,8 @@ def switch_against_compiling() -> str | None:
 
 
 def has_compiled() -> bool:
-    """Whether Dynamo has looked at any frame in this process."""
-    return bool(convert_frame.FRAME_COUNTER)
+    """Whether torch.compile has been given anything in this process."""
+    return bool(convert_frame.FRAME_COUNTER or eval_frame.cached_backends)
 
 
 def has_given_up() -> bool:

@@ -15,7 +15,7 @@ from torch._dynamo import eval_frame
 from guarded.compiler.frames import never_traced
 
 contexts: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Dynamo has one for each torch.compile
-before_any_compile: list[Callable[[], None]] = []  # whatever its backend
+before_any_compile: "weakref.WeakSet[Any]" = weakref.WeakSet()  # are told, whatever its backend
 
 
 def on_compile(kind: type, callback: Callable[[Any, Any], None]) -> None:
@@ -24,8 +24,8 @@ def on_compile(kind: type, callback: Callable[[Any, Any], None]) -> None:
 
     @functools.wraps(compile)
     def compile_and_tell(context: Any, target: Any) -> Any:
-        for announce in before_any_compile:
-            announce()
+        for listener in before_any_compile:
+            listener.before_compile()
         result = compile(context, target)
         backend = eval_frame.innermost_backend(context.callback)
         if isinstance(getattr(backend, "compiler_fn", backend), kind):

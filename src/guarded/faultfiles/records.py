@@ -130,8 +130,6 @@ def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Saved:
     forwards_first = sorted(enumerate(entry["runs"]), key=lambda run: run[1]["forward"] is not None)
     for number, fields in forwards_first:
         call = Call(steps[fields["step"]], weakref.ref(model))
-        call.outputs[0] = [None if n is None else reference(n) for n in fields["outputs"]]
-        call.losses, call.finals = {0: fields["losses"]}, {0: fields["finals"]}
         caller = fields["caller"]
         runs[number] = Record(
             programs[fields["graph"]],
@@ -146,6 +144,8 @@ def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Saved:
             },
             module=None if caller is None else weakref.ref(model.callers[caller][1]),
         )
+        runs[number].outputs = [None if n is None else reference(n) for n in fields["outputs"]]
+        runs[number].losses, runs[number].finals = tuple(fields["losses"]), fields["finals"]
         setattr(contexts[number], RECORD, runs[number])
         for _, leaves, readings in fields["escapes"]:
             pairs = zip(leaves, values.decode(readings, (), {}), strict=True)

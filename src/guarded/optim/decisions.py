@@ -13,17 +13,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.optim import hazards, layouts, resuming, rule, sharing, spikes
+from guarded.optim.arguments import EagerCalls, Seen
 from guarded.optim.batches import Batches
 from guarded.optim.clipping import is_non_finite
 from guarded.optim.evidence import COUNTED, SKIPPING, Flag, Tables
-from guarded.optim.ownership import Holdings, Taken
+from guarded.optim.ownership import Claim, Holdings
 from guarded.optim.reuse import reusable_norms
 from guarded.optim.rule import HEAD, Ruling, Scaling, Terms
 from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
 from guarded.ranks import has_peers
-from guarded.records.entry import READINGS
-from guarded.records.verdict import LAZY_DEVICES, VECTOR, Readings, Verdict
+from guarded.records.entry import Entry
+from guarded.records.record import Step
+from guarded.records.verdict import LAZY_DEVICES, Readings, Verdict
 from guarded.runtime import capture, norms, pending
 from guarded.state.slots import Slot
 from guarded.state.snapshot import Overwritten, Snapshot, Spoilt
@@ -54,7 +56,7 @@ class Decision:
     ruling: Ruling
     verdict: Verdict  # reading any of the below from it waits, unless it has arrived
     parameters: list[Tensor]  # those with a gradient, in the order of their norms
-    taken: Taken
+    claims: list[Claim]
     parts: list[Readings]
     norms_at: int
     group: Any  # of the ranks that share it
@@ -65,7 +67,16 @@ class Decision:
     patience: int  # of the spike rule; 0 if that has not judged the step
     ranks: slice  # of the row: the size of each rank's own gradients, if the rule has asked
     spoilt: list[Spoilt[Slot]]
+    eager_calls: list[Seen]
     overwritten: Overwritten | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [claim.entry for claim in self.claims]
+
+    def microbatch_of(self, step: Step) -> int:
+        found = (c.microbatch for c in self.claims for run in c.entry.around if run.step is step)
+        return next(found, 0)
 
     def outcome(self) -> Outcome:
         return Outcome(*self.verdict.values()[:HEAD])
@@ -97,7 +108,7 @@ class Decider:
         self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
         self._spike_rule = spikes.Rule(options, SKIPPING, self.head.device) if options else None
         self._history = self._spike_rule.loaded(None) if self._spike_rule else None
-        self.batches = Batches() if options else None
+        self.eager_calls, self._batches = EagerCalls(holdings), Batches()
         self._resumed_at: int | None = None  # the steps of a checkpoint that held no history
 
     def saved_history(self) -> dict[str, Any] | None:
@@ -150,7 +161,7 @@ class Decider:
     def decide(
         self,
         settings: Settings,
-        taken: Taken,
+        claims: list[Claim],
         scaling: Scaling,
         captured: bool,
         state: Snapshot[Slot],
@@ -181,16 +192,17 @@ class Decider:
             moved = (s if s is None else s.to(device, non_blocking=s.is_cpu) for s in scaling[1:])
             scaling = Scaling(True, *moved)
 
-        each, judged = self._norms(settings, taken, scaling, device)
-        around = {}
-        for entry in () if joins else taken.entries:
-            around.update(dict.fromkeys(entry.around))
-        records = list(filter(READINGS, around))
+        entries, eager_calls = [claim.entry for claim in claims], self.eager_calls.take()
+        each, judged = self._norms(settings, entries, scaling, device)
+        around = {run: None for entry in entries for run in entry.around if run.readings}
+        records = [] if joins else list(around)
         table = (self._tables if layout is None else self._shared_tables).of(
             records, self._holdings.ids, scaling.assumed, device
         )
-        parts: list[Any] = list(map(READINGS, records))
-        vectors = self._gated(parts, taken, captured) if taken.gates else list(map(VECTOR, parts))
+        parts: list[Any] = [run.readings for run in records]
+        vectors = [part.vector for part in parts]
+        if any(claim.gate is not None for claim in claims):
+            vectors = _gated(parts, claims, captured)
         narrow = norms.NARROW.issuperset(map(_DTYPE, judged))
         is_clipped = isinstance(settings.max_norm, Tensor) or (settings.max_norm or math.inf) < 1e19
         limit = None if is_clipped or clipped_by is not None else self._norm_limit
@@ -212,8 +224,7 @@ class Decider:
             renews = self._in_place or device.type in LAZY_DEVICES or spike_rule.is_due(history)
             terms = terms._replace(spike_rule=spike_rule, renews=renews)
             patience = spike_rule.options.patience
-            if self.batches is not None:
-                terms = terms._replace(shortness=self.batches.shortness(taken.entries))
+            terms = terms._replace(shortness=self._batches.shortness(entries, eager_calls))
             if self._resumed_at is not None and settings.norm_type >= 2 and not captured:
                 held = dict(zip(map(id, judged), terms.copies or itertools.repeat(1), strict=False))
                 square = resuming.usual_square(self._members, held, self._resumed_at, device)
@@ -228,7 +239,7 @@ class Decider:
         else:
             capture.reserve(ruling.row)
             verdict = Verdict(ruling.row, parts, HEAD + 1)
-            for entry in () if joins else taken.entries:
+            for entry in () if joins else entries:
                 if entry.verdict is None and entry.upstream_norms is None:
                     entry.verdict = verdict
         norms_at = HEAD + table.marks.shape[1]
@@ -236,7 +247,7 @@ class Decider:
             ruling,
             verdict,
             judged,
-            taken,
+            claims,
             parts,
             norms_at,
             terms.group,
@@ -247,6 +258,7 @@ class Decider:
             patience,
             ranks,
             spoilt,
+            eager_calls,
         )
 
     def _move_to(self, device: torch.device, captured: bool) -> None:
@@ -263,21 +275,8 @@ class Decider:
                 self._history = self._spike_rule.loaded(saved)
         self._counts, self._in_place = self.head[:COUNTED], captured
 
-    def _gated(self, parts: list[Readings], taken: Taken, captured: bool) -> list[Tensor]:
-        """The readings of a backward whose gradients were zeroed since must not stop the step."""
-        if not captured:
-            pending.send([entry for entry in taken.gates if entry.verdict is None])
-        gates = {part: gate for entry, gate in taken.gates.items() for part in entry.parts}
-        for entry in taken.entries:
-            for part in () if entry in taken.gates else entry.parts:
-                gates.pop(part, None)
-        return [
-            p.vector.masked_fill(~gates[p].to(p.vector.device), 0) if p in gates else p.vector
-            for p in parts
-        ]
-
     def _norms(
-        self, settings: Settings, taken: Taken, scaling: Scaling, device: torch.device
+        self, settings: Settings, entries: list[Entry], scaling: Scaling, device: torch.device
     ) -> tuple[Tensor, list[Tensor]]:
         """The unscaled norm of each gradient, and the parameters in that order."""
         parameters = self._holdings.parameters
@@ -288,7 +287,7 @@ class Decider:
         maybe_unscaled = scaling.assumed and scaling.in_gradients is None
         reuses = settings.reuse_norm and settings.norm_type == 2
         if reuses and not maybe_unscaled and not has_peers():
-            known, reused, fresh = reusable_norms(fresh, taken.entries, device)
+            known, reused, fresh = reusable_norms(fresh, entries, device)
         gradients = list(map(_GRAD, fresh))
         if self._holdings.partitions is not None:
             fresh, gradients = self._holdings.partitions.gradients()
@@ -298,3 +297,17 @@ class Decider:
         if scaling.in_gradients is not None:
             each = each / scaling.in_gradients
         return each, [*reused, *fresh]
+
+
+def _gated(parts: list[Readings], claims: list[Claim], captured: bool) -> list[Tensor]:
+    """The readings of a backward whose gradients were zeroed since must not stop the step."""
+    gated = [claim for claim in claims if claim.gate is not None]
+    if not captured:  # they are still reported
+        pending.send([claim.entry for claim in gated if claim.entry.verdict is None])
+    gates: dict[Readings, Any] = {part: claim.gate for claim in gated for part in claim.entry.parts}
+    for part in (part for claim in claims if claim.gate is None for part in claim.entry.parts):
+        gates.pop(part, None)
+    return [
+        p.vector.masked_fill(~gates[p].to(p.vector.device), 0) if p in gates else p.vector
+        for p in parts
+    ]

@@ -15,7 +15,8 @@ from guarded.optim.sharing import constant
 from guarded.passes.operators import Form, rule_of
 from guarded.passes.plan import Probe, Role
 from guarded.passes.readings import widest_dtype
-from guarded.records import history, verdict
+from guarded.records import verdict
+from guarded.records.ends import End
 from guarded.records.record import Record
 from guarded.runtime import capture
 
@@ -77,38 +78,41 @@ class Tables:
     def of(
         self, records: Sequence[Record], mine: frozenset[int], scaled: bool, device: torch.device
     ) -> Table:
-        shape: list[object] = [scaled, device]
-        foreign: list[tuple[int, ...]] = []  # leaves whose gradients the optimizer does not read
-        mine_or_none = mine | {id(None)}
-        for record in records:
-            program, state = record.program, (record.forward or record).state
-            subjects = program.gradient_subjects if program.backward and state else ()
-            if scaled or mine_or_none.issuperset(map(id, map(state.__getitem__, subjects))):
-                foreign.append(())
-            else:
-                foreign.append(tuple(i for i in subjects if id(state[i]) not in mine_or_none))
-            shape += program, tuple(record.call.losses.get(record.number, ()))
-        key = (*shape, *foreign)
-        version = history.version if scaled or self._shared else 0
+        # The gradients of other leaves than `mine` are not read by the optimizer.
+        leaves = [
+            (run.forward or run).state[index]
+            for run in (() if scaled else records)
+            for index in run.program.leaves
+        ]
+        key = (
+            scaled,
+            device,
+            *[(run.program, run.losses) for run in records],
+            *[leaf is None or id(leaf) in mine for leaf in leaves],
+        )
+        version = records[0].step.history.version if records and (scaled or self._shared) else 0
         known = self._known.get(key)
         if known is None or (known[0] != version and not verdict.is_capturing()):
             if verdict.is_capturing():
                 raise capture.needs_warm_up()
             if len(self._known) >= _MOST_TABLES:
                 self._known.clear()
-            known = self._known[key] = version, self._table(records, foreign, scaled, device)
+            known = self._known[key] = version, self._table(records, mine, scaled, device)
         return known[1]
 
     def _table(
         self,
         records: Sequence[Record],
-        foreign: list[tuple[int, ...]],
+        mine: frozenset[int],
         scaled: bool,
         device: torch.device,
     ) -> Table:
         columns: list[tuple[int, set[Flag], set[Flag]]] = [(0, _STOP, set())]
         start = 0
-        for record, others in zip(records, foreign, strict=True):
+        for record in records:
+            state = (record.forward or record).state
+            leaves = {index: state[index] for index in (() if scaled else record.program.leaves)}
+            others = tuple(i for i, v in leaves.items() if v is not None and id(v) not in mine)
             columns += [(start + time, *flags) for time, *flags in _meanings(record, others)]  # type: ignore[misc]
             start += len(record.program.order)
         rows = list(Flag)[: None if self._shared else COUNTED]
@@ -165,10 +169,10 @@ def _meanings(
 
 
 def _flags(record: Record, probe: Probe, foreign: tuple[int, ...], harmless: bool) -> set[Flag]:
-    program, flags = record.program, set()
-    if probe.role is Role.UPDATE or (probe.role is Role.RESULT and probe.subject in record.losses):
+    program, end, flags = record.program, record.end_of(probe), set()
+    if end in (End.LOSS, End.BUFFER):
         flags = {*_STOP, *_CERTAIN, Flag.OWN}
-    elif probe.role is Role.GRADIENT:
+    elif end is End.GRADIENT:
         flags = {*_STOP, Flag.OWN} if program.alarms or probe.subject in foreign else {Flag.OWN}
     elif harmless:
         return flags

@@ -15,11 +15,13 @@ from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe, with_rows
 from guarded.compiler.frames import uncompiled
 from guarded.fault import Fault, kind_of
-from guarded.optim import hazards, sharing
+from guarded.optim import arguments, hazards, sharing
+from guarded.optim.arguments import Seen
 from guarded.optim.decisions import Decision
 from guarded.passes.plan import Role
 from guarded.ranks import current_rank
 from guarded.records.entry import Entry
+from guarded.records.record import Step
 from guarded.runtime import judging, lookout
 from guarded.state.snapshot import Overwritten, Spoilt
 
@@ -31,12 +33,15 @@ _JOINED = "under Join the ranks share only gradients; the rank on which it was b
 
 
 def explain(
-    decision: Decision, number: int, known: dict[int, str], protected: frozenset[int]
+    decision: Decision,
+    number: int,
+    known: dict[int, str],
+    healthy: Sequence[Seen],
 ) -> Fault | None:
     """The fault of a bad step. None for an overflow that is left to the loss scaler."""
     is_recalled = decision.outcome().suspect and not decision.captured
     with ((is_recalled and decision.overwritten) or Overwritten()).recalled():
-        fault = _explain(decision, number, known, protected)
+        fault = _explain(decision, number, known, healthy)
     buffer = _spoilt_buffer(decision)
     if fault is None or fault.exact or buffer is None or fault.tensor == buffer.tensor:
         return fault
@@ -45,10 +50,11 @@ def explain(
 
 
 def _explain(
-    decision: Decision, number: int, known: dict[int, str], protected: frozenset[int]
+    decision: Decision, number: int, known: dict[int, str], healthy: Sequence[Seen]
 ) -> Fault | None:
-    outcome, entries = decision.outcome(), decision.taken.entries
+    outcome, entries = decision.outcome(), decision.entries
     certain, rows = outcome.certain, []
+    fault: Fault | None
     pairs = zip(decision.parameters, decision.norms(), strict=True)
     bad = [id(parameter) for parameter, norm in pairs if not math.isfinite(norm)]
     unseen = _unseen([known.get(key, "a parameter") for key in bad], outcome.norm)
@@ -76,16 +82,18 @@ def _explain(
             found = Finding("outside", unseen.kind, rank=origin, seen=[("rank", row)])
             return describe(found if bad else dataclasses.replace(found, note=note), number)
         certain, rows = True, [("rank", f"born on rank {origin}, which is this one")]
-    steps = sorted({*decision.taken.retired, *(s.number for e in entries for s in e.steps)})
+    if outcome.suspect and (bad_input := arguments.bad_input(decision.eager_calls, healthy)):
+        microbatch, found = bad_input
+        fault = describe(dataclasses.replace(found, reached=unseen.reached), number)
+        return with_rows(dataclasses.replace(fault, microbatch=microbatch), *rows)
     for entry in entries:
         entry.spoilt, entry.late = entry.spoilt.union(bad), True
-        entry.protected |= protected
         if (sink := entry.first_sink()) is not None:
             fault = blame(entry, sink) if certain else judging.forward_fault(entry, sink)
             if fault is not None:
-                microbatch = steps.index(fault.step) if fault.step in steps else 0
+                microbatch = decision.microbatch_of(sink[0].step)
                 fault = dataclasses.replace(fault, step=number, microbatch=microbatch)
-                if fault.phase == "outside" and not entry.backward and not fault.samples:
+                if fault.phase == "outside" and sink[0].losses and not fault.samples:
                     runs = (r for e in entries for r in e.records if r.step is sink[0].step)
                     fault = dataclasses.replace(fault, samples=samples.behind_a_loss(runs))
                 return judging.recorded(entry, sink, with_rows(fault, *rows))
@@ -133,16 +141,21 @@ def modules_of(parameters: Sequence[Tensor], known: dict[int, str]) -> dict[int,
 
 
 def mean_loss(entries: Sequence[Entry], divided: bool) -> float | None:
-    """Over the micro-batches, of the last loss probed in each, which a trainer has `divided`."""
-    losses = {
-        run.step: run.readings.read()[index]
+    """Of the losses that were trained on, if each micro-batch has one that is known.
+
+    A trainer may have `divided` them by their number already.
+    """
+    losses: dict[Step, float] = {
+        run.step: reading
         for entry in entries
-        for run in entry.records
-        if run.losses and run.readings is not None
-        for index, probe in enumerate(run.program.probes)
-        if probe.role is Role.RESULT and probe.subject == run.losses[0]
+        for run in entry.around
+        if run.trained_on is not None
+        for probe, reading in run.probed()
+        if probe.role is Role.RESULT and probe.subject == run.trained_on
     }
-    return sum(losses.values()) / (1 if divided else len(losses)) if losses else None
+    if not losses or any(losses.keys().isdisjoint(r.step for r in e.around) for e in entries):
+        return None
+    return sum(losses.values()) / (1 if divided else len(losses))
 
 
 def _foreseen(decision: Decision, known: dict[int, str]) -> Finding | None:

@@ -112,7 +112,7 @@ def are_clipped(good: Sequence[Sizes]) -> bool:
 
 def _source(decision: Decision, good: Sequence[Sizes], room: float, least: float) -> _Source:
     """Each backward graph has probed the gradients that it made, before any were added up."""
-    entries = decision.taken.entries
+    entries = decision.entries
     made = {
         run: math.hypot(*(run.readings.read()[index] for index in weight_gradients(run)))
         for entry in entries
@@ -120,11 +120,10 @@ def _source(decision: Decision, good: Sequence[Sizes], room: float, least: float
         if run.forward is not None and run.readings is not None
     }
     scale = 1.0 if decision.scaling.scale is None else float(decision.scaling.scale)
-    steps = sorted({*decision.taken.retired, *(s.number for e in entries for s in e.steps)})
     found = _Source()
     # One graph whose gradients grew is enough, since the same rows run through all.
     for run in sorted(made, key=lambda run: -made[run]):
-        weights, microbatch = list(weight_gradients(run).values()), steps.index(run.step.number)
+        weights, microbatch = list(weight_gradients(run).values()), decision.microbatch_of(run.step)
         norm, growth = _growth(run.forward or run, weights, decision, good)
         if not (growth > least and made[run] > _LEAST_SEEN * norm * scale):
             continue

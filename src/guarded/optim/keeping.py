@@ -19,7 +19,7 @@ from guarded.optim.explaining import SPOILT_SINCE
 from guarded.optim.ownership import Holdings
 from guarded.optim.settings import Settings
 from guarded.records.program import Program
-from guarded.runtime import pending, steps
+from guarded.runtime import core
 from guarded.state.models import ModelState
 from guarded.state.snapshot import Spoilt
 
@@ -31,11 +31,11 @@ _keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
 class Keeper:
     def __init__(self, holdings: Holdings, settings: Settings) -> None:
         self._holdings, self.state = holdings, ModelState(lambda: holdings.ids)
-        self._forward = steps.latest  # the newest one that a step has dealt with
-        self._had_run = bool(steps.latest.records)
+        self._forward = core.runtime.latest  # the newest one that a step has dealt with
+        self._had_run = bool(core.runtime.latest.records)
         self._others: list[nn.Module] = []  # that are kept only because the settings list them
         self.configure(settings)
-        self.consider(list(pending.compiled_models))
+        self.consider(list(core.runtime.compiled_models))
         _keepers.add(self)
 
     def configure(self, settings: Settings) -> None:
@@ -73,7 +73,7 @@ class Keeper:
 
     def after_step(self) -> None:
         """Another optimizer's skip must not undo what this one's step has left in its modules."""
-        self._forward, self._had_run = steps.latest, bool(steps.latest.records)
+        self._forward, self._had_run = core.runtime.latest, bool(core.runtime.latest.records)
         if len(_keepers) > 1 and self.state.snapshot:
             for other in list(_keepers):
                 if other is not self:
@@ -83,7 +83,10 @@ class Keeper:
         """A buffer that is not safe to save. What a batch has spoilt since the last step goes back
         first, as the next step would take it back."""
         found = self.state.first_bad()
-        has_run = steps.latest is not self._forward or bool(steps.latest.records) > self._had_run
+        has_run = (
+            core.runtime.latest is not self._forward
+            or bool(core.runtime.latest.records) > self._had_run
+        )
         if found and (has_run or is_interrupted) and self.state.is_restored(found[0].path):
             log.warning(
                 "`%s` was spoilt after the last step, so the buffers are back to what that left",

@@ -19,20 +19,18 @@ from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe
 from guarded.compiler.private import version_of
 from guarded.fault import Fault, NonFiniteError
-from guarded.optim import explaining, growth, hazards
+from guarded.optim import arguments, explaining, growth, hazards
 from guarded.optim.decisions import Decider, Decision, Outcome
 from guarded.optim.evidence import Flag
 from guarded.optim.keeping import Keeper
 from guarded.optim.limits import Limits
 from guarded.optim.monitor import Monitor
-from guarded.optim.ownership import Holdings, OpenStep, Taken
+from guarded.optim.ownership import Holdings, OpenStep, disown
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
-from guarded.records import history, memory
-from guarded.records.entry import Entry
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing
 from guarded.runlog.writing import RunLog
-from guarded.runtime import capture, pending, steps
+from guarded.runtime import capture, core, pending, steps
 from guarded.runtime.repeats import Repeats
 
 log = logging.getLogger("guarded")
@@ -70,11 +68,25 @@ class Ledger:
         self._repeats = Repeats()
         self._may_warn = settings.norm_type == 2  # a maximum can be steady with no clip
         self.monitor = Monitor(self.holdings, settings, self._names)
+        self.count = steps.Count(is_protected=True)
+        self._healthy: list[arguments.Seen] = []  # the eager calls of the last good step
         self.loaded = 0.0, 0.0  # the steps and skips that `load` has added to the counts
         self.restart(0, 0, 0)
         pending.add_owner(self)
-        if settings.spikes is not None:
-            memory.keep_finite_steps(self)
+        self._ask_for_finite_steps()
+
+    def __del__(self) -> None:
+        """Its last steps were never read, so the safe points take them over."""
+        if hasattr(self, "count"):
+            self.open_step.discard()
+            for entry in (entry for decision in self._unread for entry in decision.entries):
+                entry.abandoned = True
+                disown(entry, self.open_step.owner)
+
+    def _ask_for_finite_steps(self) -> None:
+        if self._settings.spikes is not None:
+            wanting = core.runtime.history.want_finite_steps
+            wanting.add(weakref.ref(self, wanting.discard))
 
     def configure(self, settings: Settings) -> None:
         if (
@@ -101,23 +113,17 @@ class Ledger:
             self.loaded[1] + skipped - before.skipped,
         )
         self.restart(count, skipped, in_a_row)
-        steps.count_from(self.holdings, count)
-
-    def add_to_last_step(self, entry: Entry) -> None:
-        """The end of a compiled call that has held the step. It has no say in the next one."""
-        with self.lock:
-            if self._unread and not entry.captured:
-                entry.owners.append(weakref.ref(self))
-                entry.in_gradients = entry.stepped_on = True
-                self._unread[-1].taken.entries.append(entry)
+        self.count.total = count
 
     def add(self, decision: Decision) -> None:
         self.decider.commit(decision)
-        steps.unstepped -= steps.unstepped & self.holdings.ids
+        self.count.add()
         self.monitor.steps += 1
         if self.monitor.steps >= self.monitor.due:
             self.monitor.after_update(decision)
-        self.is_in_use = True
+        if not self.is_in_use:
+            self.is_in_use = True
+            self._ask_for_finite_steps()
         self.search.versions = list(map(version_of, self.holdings.parameters))
         if decision.captured:
             row = decision.ruling.row
@@ -125,8 +131,8 @@ class Ledger:
             if decision.patience:
                 is_reported |= (row[-1] > 0) & (row[-1] <= decision.patience)
             self._tapes.append((capture.Tape(row, is_reported), decision))
-            for entry in decision.taken.entries:
-                pending.disown(entry, self, settled=True)
+            for entry in decision.entries:
+                disown(entry, self.open_step.owner, settled=True)
         else:
             self._unread.append(decision)
 
@@ -148,8 +154,8 @@ class Ledger:
         outcome = decision.outcome()
         self.restart(int(outcome.steps), int(outcome.skipped) + 1, int(self._last.in_a_row) + 1)
         self.keeper.state.put_back()
-        for entry in decision.taken.entries:
-            pending.disown(entry, self, settled=True)
+        for entry in decision.entries:
+            disown(entry, self.open_step.owner, settled=True)
         self._raise(describe(found, int(outcome.steps) - 1))
 
     def require_finite(self) -> None:
@@ -165,6 +171,15 @@ class Ledger:
                 self._raise(describe(dataclasses.replace(found, note=note), number))
             if (fault := self._limits.reason_not_to_save(self._settings.max_skips)) is not None:
                 raise NonFiniteError(fault)
+
+    def lift_futile_claims(self) -> None:
+        with self.lock:
+            self.open_step.lift_futile_claims()
+
+    def nan_behind_an_error(self) -> Fault | None:
+        found = arguments.bad_input([self.decider.eager_calls.latest()], self._healthy)
+        finding = found[1] if found else self.search.first(self._members, [], self._names)
+        return None if finding is None else describe(finding, self.count.total)
 
     def _raise(self, fault: Fault) -> None:
         if self._run_log is not None:
@@ -209,6 +224,7 @@ class Ledger:
 
     def remaining_faults(self) -> Iterator[Fault]:
         self._collect(wait=True)
+        self.open_step.discard()
         while self._unread:
             if (fault := self._read()) is not None:
                 if self.raises and fault.kind != "spike":
@@ -224,7 +240,8 @@ class Ledger:
                 self.decider.tell(self._last.faults)
             self._unread.clear()
             self._repeats.forget()
-            self.open_step.clear()
+            self.open_step.claims.clear()
+            self.count.recent.clear()
             self.is_in_use = False
             self.last_fault, self._limits = None, Limits(self._last._replace(in_a_row=0))
 
@@ -252,7 +269,7 @@ class Ledger:
         number, clean = int(outcome.steps) - 1, math.isfinite(sum(values))
         if decision.captured:
             self._rewind(decision, outcome.steps > before.steps + 1)
-        elif decision.taken.gates:
+        elif any(claim.gate is not None for claim in decision.claims):
             self._give_back_zeroed(decision)
         self.monitor.read(decision, values, self.losses_are_divided)
         if (alert := self._limits.count(self._last)) is not None:
@@ -260,28 +277,35 @@ class Ledger:
         if outcome.faults > before.faults:
             self.decider.tell(outcome.faults)
         if outcome.in_a_row:
-            for entry in decision.taken.entries:
-                entry.raises = self.raises
-            fault = explaining.explain(decision, number, self._names(decision), self.holdings.ids)
-            if fault is not None:
-                self.keeper.note_fault(decision, fault)
-                fault = self.keeper.blamed_on_the_batch(fault)
-                self._limits.add(fault, explaining.may_be_the_weights(decision, fault))
+            fault = self._fault_in(decision, number)
         elif decision.joins:
             self._report_unshared(decision, number)
-        elif decision.patience:
-            fault = self._spike_in(decision, number, values)
-        for entry in () if decision.captured else decision.taken.entries:
+        else:
+            self._healthy = decision.eager_calls
+            fault = self._spike_in(decision, number, values) if decision.patience else None
+        for entry in () if decision.captured else decision.entries:
             settled = decision.joins or (
-                clean and entry.verdict is decision.verdict and not history.has_overflows
+                clean
+                and entry.verdict is decision.verdict
+                and not core.runtime.history.has_overflows
             )
             if not (settled or outcome.in_a_row):
                 entry.judged |= self.holdings.ids
-            pending.disown(entry, self, settled or bool(outcome.in_a_row))
+            disown(entry, self.open_step.owner, settled or bool(outcome.in_a_row))
         if fault is not None:
             if self._run_log is not None:
                 self._run_log.fault(fault)
             self.last_fault = fault
+        return fault
+
+    def _fault_in(self, decision: Decision, number: int) -> Fault | None:
+        for entry in decision.entries:
+            entry.raises, entry.protected = self.raises, entry.protected | self.holdings.ids
+        fault = explaining.explain(decision, number, self._names(decision), self._healthy)
+        if fault is not None:
+            self.keeper.note_fault(decision, fault)
+            fault = self.keeper.blamed_on_the_batch(fault)
+            self._limits.add(fault, explaining.may_be_the_weights(decision, fault))
         return fault
 
     def _spike_in(self, decision: Decision, number: int, row: list[float]) -> Fault | None:
@@ -296,7 +320,7 @@ class Ledger:
 
     def _rewind(self, decision: Decision, after_a_gap: bool) -> None:
         capture.bind(decision.parts, decision.verdict, HEAD + 1)
-        for entry in decision.taken.entries:
+        for entry in decision.entries:
             entry.spoilt = frozenset()
             for step in entry.steps:
                 step.reported = False
@@ -305,15 +329,14 @@ class Ledger:
 
     def _give_back_zeroed(self, decision: Decision) -> None:
         """Only a step that may be bad pays for reading the flags."""
-        entries, gates, retired = decision.taken
-        gone = [e for e in gates if any(r.is_unusual() for r in e.around) and not gates[e]]
-        for entry in gone:
-            pending.disown(entry, self)
-        decision.taken = Taken([entry for entry in entries if entry not in gone], {}, retired)
+        for claim in [claim for claim in decision.claims if claim.gate is not None]:
+            if any(run.is_unusual() for run in claim.entry.around) and not claim.gate:
+                decision.claims.remove(claim)
+                disown(claim.entry, self.open_step.owner)
 
     def _report_unshared(self, decision: Decision, number: int) -> None:
         """A bad loss with finite gradients: to skip it on this rank alone would part the copies."""
-        for entry in decision.taken.entries:
+        for entry in decision.entries:
             entry.judged |= self.holdings.ids
             if (sink := entry.first_sink()) is not None:
                 fault = dataclasses.replace(blame(entry, sink), step=number)
@@ -323,7 +346,7 @@ class Ledger:
                 return
 
     def _names(self, decision: Decision | None = None) -> dict[int, str]:
-        entries = decision.taken.entries if decision else ()
+        entries = decision.entries if decision else ()
         roots = [self.open_step.root, *(run.call.root for e in entries for run in e.records)]
         return explaining.parameter_names(self._optimizer, self._settings.model, roots)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from guarded.blame.eager import rerun
-from guarded.compiler import engine, frames
+from guarded.compiler import frames
 from guarded.optim.scalars import one_element
 from guarded.options import Options
 from guarded.records.entry import Entry
-from guarded.records.record import Call, records_behind
+from guarded.records.record import Call, Record, records_behind
 from guarded.records.verdict import is_capturing
-from guarded.runtime import calls, eager, pending, steps
+from guarded.runtime import backward, calls, core, eager, pending, steps
 
 _DEFAULTS = Options()
 
@@ -40,39 +40,33 @@ def probe_with(loss: Any, options: Options) -> Tensor:
     value = one_element(loss)
     if rerun.is_running():
         return value.reshape(())
-    sources = [] if value.grad_fn is None else records_behind(value.grad_fn)
+    node = value.grad_fn
+    sources = [] if node is None else records_behind(node)
+    step, root = steps.current(), None
     if sources:
         step, root, options = sources[0].step, sources[0].call.root, sources[0].program.options
-    else:
-        step, root = steps.current(), None
+    elif step.first_node is None or (node is not None and step.finished):
         # No forward has marked the start of this step, so this is the safe point in its stead.
-        if not step.records or step.finished:
-            step = calls.join_eagerly()[0].step
-    call = Call(step, root, is_capturing())
-    call.losses, step.finished = {0: [0]}, True
-    entry = Entry([*sources, eager.probe_value(value, call, options, "loss")])
-    entry.trains = value.requires_grad or torch.is_grad_enabled()
-    if pending.owners and value.grad_fn is not None:
-        eager.find_upstream(entry, [value.grad_fn])
+        step = calls.join_eagerly()[0].step
+    record = eager.probe_value(value, Call(step, root, is_capturing()), options, "loss")
+    record.losses, record.trained_on, step.finished = (0,), 0, True
+    entry = Entry([*sources, record], trains=value.requires_grad or torch.is_grad_enabled())
+    if node is not None and core.runtime.owners:
+        entry.beside = eager.leaves_behind(entry, [node])
         if not sources:
-            value.grad_fn.register_prehook(functools.partial(_going_back, weakref.ref(entry)))
-    pending.submit(entry)
+            hook = functools.partial(_going_back, weakref.ref(record))
+            record.context = weakref.ref(hook)
+            node.register_prehook(hook)
+    for owner in core.runtime.live_owners() if node is None and entry.trains else ():
+        owner.open_step.adopt_detached(entry)
+    if not entry.owners:
+        pending.submit(entry)
     return value if value.dim() == 0 else value.reshape(())
 
 
 @frames.never_traced
-def _going_back(reference: "weakref.ref[Entry]", _: Any) -> None:
-    """No graph will tell of this backward, whose gradients may be thrown away before a step."""
-    if (entry := reference()) is not None:
-        pending.notice_cleared_gradients(zeroed_too=True)
-        # Last of all, since DDP and FSDP finish the gradients in callbacks of their own.
-        gone_back = functools.partial(_gone_back, entry)
-        engine.queue_callback(functools.partial(engine.queue_callback, gone_back))
-
-
-@frames.never_traced
-def _gone_back(entry: Entry) -> None:
-    entry.records[0].call.went_back = (0,)
-    for reference in entry.owners:
-        if (owner := reference()) is not None:
-            owner.open_step.note_gradients(entry)
+def _going_back(reference: "weakref.ref[Record]", _: Any) -> None:
+    """No graph tells of this backward."""
+    if (record := reference()) is not None:
+        record.went_back = True
+        backward.join().records.append(record)

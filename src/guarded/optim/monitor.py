@@ -115,15 +115,15 @@ class Monitor:
         if self._named is not self._holdings.parameters:
             self._name_modules(decision)
         found: dict[Dial, float] = {}
-        for entry in decision.taken.entries:
-            has_loss |= not entry.backward
+        for entry in decision.entries:
+            has_loss = True
             for record in entry.around if self._every else ():
                 if (
                     record.program.trains
                     and (self._plans.get(record.program.key) or self._plan(record)).probed
                 ):
                     self._read_probes(record, found)
-        loss = explaining.mean_loss(decision.taken.entries, divided) if has_loss else None
+        loss = explaining.mean_loss(decision.entries, divided) if has_loss else None
         norms = values[decision.norms_at : decision.norms_at + len(decision.parameters)]
         self._newest = outcome, loss, decision.parameters, norms
         if self.run_log is not None:
@@ -241,7 +241,7 @@ class Monitor:
             masks = {g: sharing.constant(s, torch.bool, row.device) for g, s in shards.items()}
             norms = weights.of_all_shards(torch.cat([norms, gradients[None]]), masks)
         vectors, gauges = [norms.flatten()], list[tuple[Gauge, Dial | None]]()
-        for record in (record for entry in decision.taken.entries for record in entry.around):
+        for record in (record for entry in decision.entries for record in entry.around):
             plan = sampling.plan_of(record.program)
             if not plan.sampled:
                 continue

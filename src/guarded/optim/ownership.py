@@ -1,24 +1,24 @@
-"""Which entries belong to the next step of an optimizer."""
+"""Which backward passes belong to the next step of an optimizer: those that reach its weights."""
 
+import dataclasses
 import itertools
 import threading
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from guarded.blame.marks import codes_of
 from guarded.compiler import engine, parallel
+from guarded.compiler.dispatch import dense_parts
 from guarded.compiler.private import version_of
 from guarded.optim.zero import Partitions
+from guarded.passes.plan import Role
 from guarded.passes.readings import stored
-from guarded.records.entry import STATE, Entry
-from guarded.records.record import Step
-from guarded.records.verdict import reads_at_once
-from guarded.runtime import pending
-
-_NO_GRADIENT = -1  # in place of the version of a witness's gradient
-_MOST_RETIRED = 2**16
+from guarded.records.entry import Entry
+from guarded.runtime import core, pending
 
 
 class Holdings:
@@ -47,178 +47,172 @@ class Holdings:
             self._ungathered = [r for r in self._ungathered if not parallel.gathered([r])]
         return self.parameters
 
-    def leaf_in(self, entry: Entry) -> Tensor | None:
-        """One of them that the entry's graphs were given, or that lies further upstream."""
-        ids = self.ids
-        for leaves in itertools.chain(map(STATE, entry.around), [entry.upstream]):
-            for leaf in () if self.ids.isdisjoint(map(id, leaves)) else leaves:
-                if id(leaf) in self.ids and leaf.requires_grad:
-                    return leaf
+    def among(self, entry: Entry) -> list[Tensor]:
+        """Those that the entry's graphs were given, or that eager code beside them has used."""
+        leaves = itertools.chain(*(run.state for run in entry.around), entry.upstream, entry.beside)
+        return [leaf for leaf in leaves if id(leaf) in self.ids and leaf.requires_grad]
+
+    def one_reached_by(self, entry: Entry) -> Tensor | None:
+        """If it can, one whose `.grad` has taken a gradient."""
+        for run in entry.around:
+            for leaf in run.state:
+                if id(leaf) in self.ids and leaf.grad is not None:
+                    return leaf  # type: ignore[no-any-return]
         self.refresh()
-        if self.ids is not ids:
-            return self.leaf_in(entry)
-        forwards = [record.forward or record for record in entry.records]
-        starts = [link.grad_fn for run in forwards for link in run.links.values() if link.grad_fn]
-        found = (getattr(node, "variable", None) for node in engine.upstream(starts))
-        if any(record.program.alarms for record in entry.records):
+        reached = self.among(entry) or self._further_upstream(entry)
+        if not reached and any(record.program.alarms for record in entry.records):
             # Watched tables have no optimizer, so they go with the rest of their backward.
-            return next(filter(engine.reaches, self.parameters), None)
-        return next((leaf for leaf in found if id(leaf) in self.ids), None)
+            reached = list(filter(engine.reaches, self.parameters))
+        # A reentrant checkpoint hides its leaves, and FSDP moves gradients to other tensors.
+        others = self.parameters if reached or (entry.opaque and not entry.owners) else ()
+        found = _with_gradient([*reached, *others])
+        return reached[0] if found is None and reached else found
+
+    def _further_upstream(self, entry: Entry) -> list[Tensor]:
+        starts = [link.grad_fn for run in entry.around for link in run.links.values()]
+        found = (getattr(n, "variable", None) for n in engine.upstream(filter(None, starts)))
+        return [leaf for leaf in found if leaf is not None and id(leaf) in self.ids]
 
 
-class Taken(NamedTuple):
-    """The entries of one step."""
+@dataclasses.dataclass(eq=False)
+class Claim:
+    """An entry that is part of a step."""
 
-    entries: list[Entry]
-    gates: dict[Entry, Tensor]  # for some, a flag on the device: whether their gradients are left
-    retired: set[int]  # the numbers of the micro-batches that a very long step has let go of
+    entry: Entry
+    microbatch: int
+    leaf: Tensor | None = None  # whose `.grad` shows whether the backward is still in it
+    version: int | None = None  # of that gradient, after the latest backward
+    gate: Tensor | None = None  # a flag on the device: the gradient was not zeroed in place
 
 
 class OpenStep:
     """The entries that an optimizer has adopted since its last step."""
 
-    def __init__(self, holdings: Holdings, owner: pending.Owner) -> None:
-        self._holdings, self._owner = holdings, weakref.ref(owner)
+    def __init__(self, holdings: Holdings, owner: core.Owner) -> None:
+        self._holdings, self.owner = holdings, weakref.ref(owner)
+        self.claims: list[Claim] = []
         self.root: Any = None  # of the last entry, for the names of parameters
-        self.clear()
 
-    def clear(self) -> None:
-        self._taken = Taken([], {}, set())
-        # By id: a leaf whose `.grad` shows whether the backwards of some steps are still in it.
-        self._witnesses: dict[int, tuple[Tensor, int, set[Step]]] = {}
-        self._thread = threading.get_ident()
-        pending.open_steps.discard(self._owner)
+    def adopt(self, entry: Entry) -> None:
+        """If its backward has reached one of the optimizer's weights."""
+        if (leaf := self._holdings.one_reached_by(entry)) is None:
+            return
+        self.root = entry.records[0].call.root or self.root
+        claim = self._claim(entry)
+        if self._holdings.partitions is None:
+            claim.leaf = leaf
+            for known in self.claims:  # this backward has added to their gradients
+                gradient = None if known.leaf is None else known.leaf.grad
+                known.version = None if gradient is None else version_of(gradient)
+        if self.claims[0].entry.stepped_on or len(self.claims) > pending.BACKLOG // 2:
+            self._shorten()
 
-    def adopt(self, entry: Entry, by_guess: bool) -> bool:
-        entries = self._taken.entries
-        if by_guess and self._trains_another_model(entry):
-            return False
-        leaf = None if by_guess else self._holdings.leaf_in(entry)
-        if entry.backward and (by_guess or (leaf is not None and leaf.grad is None)):
-            # A reentrant checkpoint hides its leaves, and FSDP moves their gradients.
-            leaf = next((p for p in self._holdings.parameters if p.grad is not None), leaf)
-        trains = entry.backward or True in [record.program.trains for record in entry.records]
-        if leaf is None and (trains or by_guess or not self._follows(entry)):
-            return False
-        entry.in_gradients = entry.backward or not trains or entry.had_backward()
-        self._thread, self.root = entry.thread, entry.records[0].call.root or self.root
-        if entry.backward:
-            self.note_gradients(entry, leaf)
-        entry.owners.append(self._owner)
-        entries.append(entry)
-        if len(entries) > pending.BACKLOG:
-            self._retire([known for known in entries if not known.owners])
-        return True
+    def adopt_detached(self, entry: Entry) -> None:
+        """A loss with no history goes with the backward before it."""
+        if self.claims and (last := self.claims[-1]).entry.steps[-1] is entry.steps[-1]:
+            claim = self._claim(entry)
+            claim.leaf, claim.version = last.leaf, last.version
 
-    def note_gradients(self, entry: Entry, leaf: Tensor | None = None) -> None:
-        """The entry's backward has ended. From now on, one `.grad` shows if it still counts."""
-        entries = self._taken.entries
-        # A loss goes with its backward, also if the forward did not show whose it was.
-        for other in list(pending.queue):
-            is_forward = other.trains and not other.backward
-            if is_forward and other.records[-1].call.step in entry.steps and other.had_backward():
-                other.in_gradients = True
-                if self._owner not in other.owners and other.verdict is None:
-                    other.owners.append(self._owner)
-                    entries.append(other)
-        if entries and entries[0].stepped_on:
-            self._let_go_of_old_steps()
-        if not entry.backward:
-            leaf = self._holdings.leaf_in(entry)
-        if leaf is not None and self._holdings.partitions is None:
-            known = self._witnesses.get(id(leaf), (None, 0, set()))[2]
-            known.update(entry.steps)
-            version = _NO_GRADIENT if leaf.grad is None else version_of(leaf.grad)
-            self._witnesses[id(leaf)] = leaf, version, known
-            pending.open_steps.add(self._owner)
+    def _claim(self, entry: Entry) -> Claim:
+        microbatch = 0
+        if self.claims:
+            last = self.claims[-1]
+            microbatch = last.microbatch + (last.entry.records[0].step not in entry.steps)
+        entry.owners += (self.owner,)
+        self.claims.append(Claim(entry, microbatch))
+        return self.claims[-1]
 
     def notice_cleared_gradients(self, zeroed_too: bool) -> None:
         """`model.zero_grad()` throws a backward away without telling the optimizer."""
-        if not zeroed_too and self._thread != threading.get_ident():
-            return
-        for key, (leaf, version, steps) in list(self._witnesses.items()):
-            if leaf.grad is not None and not (zeroed_too and version_of(leaf.grad) != version):
+        gone, gates = [], dict[int, Tensor]()
+        for claim in self.claims:
+            if claim.leaf is None or not (
+                zeroed_too or claim.entry.thread == threading.get_ident()
+            ):
                 continue
-            gone = [e for e in self._taken.entries if e.records[-1].step in steps]
-            gone = [entry for entry in gone if entry.had_backward()]
-            if leaf.grad is None and (other := self._another_witness(leaf, gone)) is not None:
-                self._witnesses[key] = other, version_of(other.grad), steps  # one was frozen
-            elif version == _NO_GRADIENT:
-                # The user may yet set `.grad` from `autograd.grad`, unless it was for another.
-                self._give_back([entry for entry in gone if entry.stepped_on])
-            elif leaf.grad is None or (reads_at_once(leaf.device) and not stored(leaf.grad).any()):
-                del self._witnesses[key]
-                self._give_back(gone)
-            elif not reads_at_once(leaf.device):
-                left, gates = stored(leaf.grad).any(), self._taken.gates
-                gates.update({e: left & gates[e] if e in gates else left for e in gone})
+            if (gradient := claim.leaf.grad) is None:
+                gone += [] if self._is_left(claim) else [claim]
+            elif zeroed_too and claim.version not in (None, version_of(gradient)):
+                if id(gradient) not in gates:
+                    gates[id(gradient)] = stored(gradient).any()
+                left = gates[id(gradient)]
+                claim.gate = left if claim.gate is None else left & claim.gate
+        if gone:
+            self._give_back(gone)
+
+    def _is_left(self, claim: Claim) -> bool:
+        """Whether a backward still counts, though the weight that speaks for it has no gradient."""
+        if claim.version is None:
+            # The user may yet set `.grad` from `autograd.grad`, unless it was for another.
+            return not claim.entry.stepped_on
+        given = self._holdings.among(claim.entry)
+        others = given if any(v is claim.leaf for v in given) else self._holdings.parameters
+        if (other := _with_gradient(others)) is not None:  # only that one was frozen
+            claim.leaf, claim.version = other, version_of(other.grad)
+        return other is not None
 
     def discard(self) -> None:
         """The gradients so far were thrown away, so their faults are the backend's again."""
-        if self._taken.entries:
-            self._give_back([entry for entry in self._taken.entries if entry.had_backward()])
-            self._witnesses.clear()
+        if self.claims:
+            self._give_back(self.claims[:])
 
-    def take(self, capturing: bool) -> Taken:
-        """A forward that has had no backward was an evaluation."""
+    def lift_futile_claims(self) -> None:
+        """One that never steps must not hide a backward with which another has spoilt weights."""
+        held = frozenset[int]().union(*(owner.holdings.ids for owner in core.runtime.live_owners()))
+        claims = [claim for claim in self.claims if not claim.entry.captured]
+        pending.send([claim.entry for claim in claims if claim.entry.verdict is None], wait=True)
+        for claim in claims:
+            leaves = (leaf for *_, leaf in claim.entry.bad_gradients() if id(leaf) not in held)
+            weights = (part for leaf in leaves for part in dense_parts(leaf))
+            if any(codes_of(weight) is not None for weight in weights):
+                self._give_back([claim])
+
+    def take(self, capturing: bool) -> list[Claim]:
         self.notice_cleared_gradients(zeroed_too=False)
-        taken, others = self._taken, []
-        for entry in taken.entries:
-            entry.in_gradients = entry.in_gradients or entry.had_backward()
-            if not entry.owners and entry.in_gradients:
-                taken.retired.update(step.number for step in entry.steps)
-            if not (entry.in_gradients and entry.owners) or entry.captured != capturing:
-                others.append(entry)
-        if others:
+        if others := [claim for claim in self.claims if claim.entry.captured != capturing]:
             self._give_back(others)
-        for entry in taken.entries:
-            entry.stepped_on = True
-        self.clear()
-        return taken
+        claims = self.claims[:]
+        self.claims.clear()
+        for claim in claims:
+            claim.entry.stepped_on = True
+        return claims
 
-    def _trains_another_model(self, entry: Entry) -> bool:
-        """Then a guess could hide its fault behind an optimizer that is idle."""
-        reference, has_trained = entry.records[0].call.root, False
-        root = None if reference is None else reference()
-        for weight in () if root is None else root.parameters():
-            if id(weight) in self._holdings.ids:
-                return False
-            has_trained |= weight.grad is not None
-        return has_trained
+    def _shorten(self) -> None:
+        """Of a very long step, or while only another optimizer steps, keep the first bad entry."""
+        if unsent := [c.entry for c in self.claims if c.entry.verdict is None][:-1]:
+            pending.send(unsent)
+        excess, has_bad, settled = len(self.claims) - pending.BACKLOG, False, []
+        for index, claim in enumerate(self.claims[:-1]):
+            verdict = claim.entry.verdict
+            if verdict is not None and (index < excess or verdict.arrived()):
+                if not has_bad and _may_be_bad(claim.entry):
+                    has_bad = True
+                else:
+                    settled.append(claim)
+        self._give_back(settled, settled=True)
 
-    def _another_witness(self, leaf: Tensor, entries: list[Entry]) -> Tensor | None:
-        held = self._holdings
-        given = [v for e in entries for run in e.around for v in run.state if id(v) in held.ids]
-        # FSDP moves the gradients from the weights that a graph is given to their shards.
-        is_given = any(value is leaf for value in given) and len(held.ids) <= len(held.parameters)
-        others = given if is_given else held.parameters
-        return next((other for other in others if other.grad is not None), None)
+    def _give_back(self, claims: list[Claim], settled: bool = False) -> None:
+        with core.runtime.lock:
+            gone = set(claims).intersection(self.claims)
+            self.claims[:] = [claim for claim in self.claims if claim not in gone]
+        for claim in filter(gone.__contains__, claims):
+            disown(claim.entry, self.owner, settled)
 
-    def _let_go_of_old_steps(self) -> None:
-        """While only another optimizer steps, keep of its steps no more than the first bad one."""
-        read = [e for e in self._taken.entries if e.stepped_on and e not in pending.queue]
-        bad = next((e.records[-1].step for e in read if e.records[-1].step.reported), None)
-        self._retire([entry for entry in read if entry.records[-1].step is not bad])
 
-    def _retire(self, entries: list[Entry]) -> None:
-        steps, retired = {step for entry in entries for step in entry.steps}, self._taken.retired
-        if len(retired) < _MOST_RETIRED:
-            retired.update(step.number for step in steps)
-        self._give_back(entries)
-        steps.difference_update(step for entry in self._taken.entries for step in entry.steps)
-        for _, _, known in self._witnesses.values():
-            known -= steps
+def disown(entry: Entry, owner: object, settled: bool = False) -> None:
+    """`settled` says that nothing in the entry is left for a safe point to report or learn."""
+    entry.owners = tuple(other for other in entry.owners if other is not owner)
+    entry.is_settled |= settled
+    if not entry.owners and entry.is_settled:
+        entry.release()
+    elif not entry.owners:
+        pending.enqueue(entry)
 
-    def _follows(self, entry: Entry) -> bool:
-        """A detached loss belongs with the entry before it."""
-        entries = self._taken.entries
-        if entry.upstream or any(v is not None for record in entry.records for v in record.state):
-            return False
-        return bool(entries) and entries[-1] is next(reversed(pending.queue), None)
 
-    def _give_back(self, entries: list[Entry]) -> None:
-        gone = set(entries)
-        self._taken.entries[:] = [entry for entry in self._taken.entries if entry not in gone]
-        for entry in entries:
-            self._taken.gates.pop(entry, None)
-            pending.disown(entry, self._owner())  # type: ignore[arg-type]
+def _may_be_bad(entry: Entry) -> bool:
+    fired = (run.program.probes[index].role for run in entry.records for index in run.fired())
+    return Role.GRADIENT in fired or entry.first_sink() is not None
+
+
+def _with_gradient(leaves: Iterable[Tensor]) -> Tensor | None:
+    return next((leaf for leaf in leaves if leaf.grad is not None), None)

@@ -8,40 +8,33 @@ from torch import Tensor
 
 from guarded.optim.sharing import constant
 from guarded.records.entry import Entry
-from guarded.runtime import fused_norms
+from guarded.runtime import core
 
 
 def reusable_norms(
     parameters: Sequence[Tensor], entries: Sequence[Entry], device: torch.device
 ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
     """The norms that can be reused, the parameters that they are of, and the other parameters."""
-    backwards = [entry for entry in entries if entry.backward]
-    latest = fused_norms.latest
+    backwards, latest = [entry for entry in entries if entry.backward], core.runtime.norms
     if latest is None or len(backwards) != 1:
         return None, [], list(parameters)
-    starts, vectors, size = {}, [], 0
+    starts, size = {}, 0
     for run in backwards[0].records:
         if run.readings is not None and run.readings.vector.device == device:
-            starts[id(run.readings)] = size
-            vectors.append(run.readings.vector)
-            size += len(run.program.probes)
-    positions = latest.positions()
-    places, reused, others = [], [], []
+            starts[run.readings], size = size, size + len(run.program.probes)
+    by_weight, places, reused, others = latest.by_weight(), [], [], []
     for parameter in parameters:
-        found = positions.get(id(parameter), [])
-        start = starts.get(id(found[0][0].readings)) if len(found) == 1 else None
-        if (
-            start is not None
-            and fused_norms.is_untouched(latest, parameter)
-            and latest.stamps[id(parameter)][0]
-        ):
-            places.append(start + found[0][1])
+        found = by_weight.get(id(parameter), [])
+        is_known = len(found) == 1 and found[0].readings in starts
+        if is_known and latest.is_untouched(parameter) and id(parameter) not in latest.summed:
+            places.append(starts[found[0].readings] + found[0].position)
             reused.append(parameter)
         else:
             others.append(parameter)
     if not reused:
         return None, [], others
-    return torch.cat(vectors).index_select(0, _index(tuple(places), device)), reused, others
+    vectors = torch.cat([readings.vector for readings in starts])
+    return vectors.index_select(0, _index(tuple(places), device)), reused, others
 
 
 @functools.lru_cache(maxsize=16)

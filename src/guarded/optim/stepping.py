@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import operator
 import threading
 import warnings
 from typing import Any
@@ -24,9 +23,8 @@ from guarded.optim.settings import Settings
 from guarded.optim.several import Several
 from guarded.optim.updates import Updater
 from guarded.records import verdict
-from guarded.runtime import backward, calls, capture, pending, steps
+from guarded.runtime import backward, capture, core, pending
 
-_SCALED, _BACKWARD = operator.attrgetter("scaled"), operator.attrgetter("backward")
 _FIRST_STEPS = 3  # in which the set-up is looked at
 _MANY_WAITS = 16
 
@@ -90,8 +88,8 @@ class Stepper:
             else:
                 self._end_state(decision, is_skipped=bool(decision.outcome().skip), is_known=True)
             ledger.add(decision)
-        if any(map(_BACKWARD, decision.taken.entries)):
-            self._had_graphs, self._forward = True, steps.latest.number
+        if decision.claims and decision.claims[0].entry.records[0].program.backward:
+            self._had_graphs, self._forward = True, core.runtime.latest.number
         elif self._had_graphs and decision.parameters and not self._had_a_forward():
             self._warn_once(
                 "no guarded graph ran in this step, but one did before. Past its recompile limit "
@@ -104,8 +102,6 @@ class Stepper:
                 "is skipped; give all ranks equally many steps"
             )
         if not decision.captured:
-            if ledger.decider.batches is not None:
-                ledger.decider.batches.await_eager_call()
             ledger.settle(wait=False)
             pending.safe_point(threading.get_ident())
         return loss
@@ -118,7 +114,7 @@ class Stepper:
 
     def _had_a_forward(self) -> bool:
         """With no backward, as in an epoch that only renews the statistics of BatchNorm."""
-        latest, before = steps.latest, self._forward
+        latest, before = core.runtime.latest, self._forward
         self._forward = latest.number
         return latest.first_node is not None and latest.number != before
 
@@ -136,12 +132,10 @@ class Stepper:
             )
 
     def _decide(self, scaler_says: dict[str, Any], may_be_a_spike: bool = True) -> Decision:
-        if backward.unfinished:
+        if core.runtime.backwards:
             backward.close_abandoned()
-        if calls.thread.call is not None:
-            calls.before_step(self.ledger)
         captured, scaler = verdict.is_capturing(), self.settings.scaler
-        taken = self.ledger.open_step.take(captured)
+        claims = self.ledger.open_step.take(captured)
         if (found := scaler_says.get("found_inf")) is not None:
             scale = in_gradients = scaler_says.get("grad_scale")
             if scale is None and scaler is not None:
@@ -149,13 +143,12 @@ class Stepper:
             given = (in_gradients, scale, found)
             scaling = Scaling(True, *(s if s is None else as_scalar(s) for s in given))
         else:
-            scaling = Scaling(
-                any(map(_SCALED, taken.entries)) if scaler is None else scaler.is_enabled()
-            )
+            is_told = any(claim.entry.scaled for claim in claims)
+            scaling = Scaling(is_told if scaler is None else scaler.is_enabled())
         state, clipped_by = self.ledger.keeper.state, scaler_says.get("clipped_by")
         state.look()
         return self.ledger.decider.decide(
-            self.settings, taken, scaling, captured, state.snapshot, clipped_by, may_be_a_spike
+            self.settings, claims, scaling, captured, state.snapshot, clipped_by, may_be_a_spike
         )
 
     def _update(self, decision: Decision) -> None:
@@ -288,7 +281,7 @@ class Stepper:
                 decision = self._decide(scaler_says, may_be_a_spike=not decisions)
                 if decisions:
                     earlier = decisions.pop()
-                    decision.taken.entries[:0] = earlier.taken.entries
+                    decision.claims[:0] = earlier.claims
                     decision.ruling = decision.ruling._replace(history=earlier.ruling.history)
                 decisions.append(decision)
                 if not verdict.reads_at_once(decision.ruling.skip.device):

@@ -1,91 +1,90 @@
 """Records that ended together and are judged together, and which of their readings are faults."""
 
-import dataclasses
-import math
-import operator
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
-from guarded.passes.plan import Probe, Role
+from guarded.fault import kind_of
+from guarded.passes.plan import Probe
+from guarded.records.ends import End, is_fault
 from guarded.records.record import Record, Sink, Step, record_of
 from guarded.records.verdict import Readings, Verdict
 
-READINGS, STATE = operator.attrgetter("readings"), operator.attrgetter("state")
 
-
-@dataclasses.dataclass(eq=False)
 class Entry:
-    """The records of one compiled call, or of one whole backward."""
+    """The records of one whole backward, or those of a compiled call that has none."""
 
-    records: list[Record]
-    backward: bool = False
-    trains: bool = True  # False for a gradient-free call
-    accumulates: bool = False  # it added to gradients that were there
-    retained: bool = False  # autograd kept its graph for another backward
     verdict: Verdict | None = None
     replay: int | None = None  # the step's number, for one replay of a captured entry
+    is_evaluated = False  # it is judged as a call with no backward
+    accumulates = False  # it added to gradients that were there
+    retained = False  # autograd kept its graph for another backward
+    scaled = False  # a loss scaler looks after its overflowing gradients
 
     # The leaves that its gradients reach through eager code, as an embedding before compiled
     # blocks, and the norms of those that no optimizer will read.
-    upstream = cast(Sequence[Tensor], ())
-    upstream_norms = cast(Record | None, None)
+    upstream: Sequence[Tensor] = ()
+    upstream_norms: Record | None = None
+    beside: Sequence[Tensor] = ()  # those that an eager loss has used
     opaque = False  # a reentrant checkpoint may hide more leaves
 
-    stretch = cast(Any, None)  # the eager code between its graphs and the loss, if it was seen
-    has_lost_eager_code = False  # its fault was born in some, which could not be run again
-    feeds_back = False  # that code makes the model's next argument from its result
-    culprit = cast(Any, None)  # left by blame for a fault file, if no graph holds the fault
+    # What protected optimizers know of it. Leaves are given by their ids.
+    owners: tuple["weakref.ref[Any]", ...] = ()  # those whose step it is part of
+    stepped_on = False  # by one of them
+    is_settled = False  # one of them has dealt with all that it holds
+    abandoned = False  # its owner was dropped before it could say that it had skipped the step
+    spoilt = frozenset[int]()  # the leaves whose gradients were found bad
+    judged = frozenset[int]()  # those whose gradients were found good
+    protected = frozenset[int]()  # the weights that no bad step has touched
 
-    in_gradients = False  # it has had its say in them, so it is no evaluation
-    stepped_on = False  # by one of its owners
-    abandoned = False  # which was then dropped, before it could say that it had skipped the step
-    raises = False  # its fault is about to be raised, so the user's code does not go on
+    # For blame, and from it.
     late = False  # an optimizer may have stepped between its end and its verdict
-    spoilt = frozenset[int]()  # ids of leaves whose gradients an optimizer found bad
-    judged = frozenset[int]()  # ids of leaves whose gradients it found good
-    protected = frozenset[int]()  # ids of the weights that no bad step has touched
+    is_optimized = False  # some optimizer holds weights of its model
+    raises = False  # its fault is about to be raised, so the user's code does not go on
+    culprit: Any = None  # for a fault file, if no graph holds the fault
+    has_lost_eager_code = False
+    feeds_back = False
 
-    def __post_init__(self) -> None:
-        first = self.records[0]
-        self.owners: list[weakref.ref[Any]] = []  # the optimizers whose next step it is part of
-        self.thread, self.captured, float16 = first.call.step.thread, first.call.captured, False
-        self.steps: dict[Step, None] = {}
-        around: dict[Record, None] = {}
-        companions: list[Record] = []
-        for record in reversed(self.records):
-            self.steps[record.call.step] = None
-            float16 |= record.program.uses_float16
-            companions += (record.forward or record).companions if self.backward else ()
-            if record.forward is not None:
-                around[record.forward] = None
-        around.update(dict.fromkeys([*companions, *self.records]))
-        self.around = list(around)  # with their forwards, in the order in which they ran
-        setting = first.program.options.loss_scaling
-        # Whether a loss scaler is taken to look after its overflowing gradients.
-        self.scaled = self.backward and (float16 if setting is None else setting)
-        self.parts: list[Readings] = list(filter(None, map(READINGS, around)))
+    def __init__(
+        self,
+        records: list[Record],
+        backward: bool = False,
+        trains: bool = True,  # False for a gradient-free call
+    ) -> None:
+        self.records, self.backward, self.trains = records, backward, trains
+        forwards: list[Record] = []
+        for record in reversed(records):
+            forwards += [record.forward] if record.forward else record.companions
+        self.around = list(dict.fromkeys(forwards + records))  # in the order in which they ran
+        call = records[0].call
+        self.thread, self.captured = call.step.thread, call.captured
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(dict.fromkeys(record.step for record in reversed(self.records)))
+
+    @property
+    def parts(self) -> list[Readings]:
+        records = [*self.around, self.upstream_norms] if self.upstream_norms else self.around
+        return [record.readings for record in records if record.readings]
 
     def had_backward(self) -> bool:
-        return self.backward or any(
-            r.call.recomputes or r.number in r.call.went_back for r in self.records
-        )
+        return self.backward or any(record.went_back for record in self.records)
 
     def release(self) -> None:
         """A loss or an error that the user keeps holds these records, but not their tensors."""
-        if (self.backward and not self.retained) or self.records[0].call.step.reported:
+        call = self.records[0].call
+        if (self.backward and not self.retained) or call.step.reported:
             for record in self.around:
                 record.memory.clear()
                 record.call.invocation.clear()
-                record.call.step.loss_call.clear()
-                record.call.step.stretch = None
-                if record.companions:
-                    record.companions.clear()  # type: ignore[attr-defined]
+            call.step.loss_call.clear()
+            call.step.stretch = None
 
     def first_sink(self) -> Sink | None:
-        for record in self.records:
+        for record in self.around:
             if sinks := self.sinks(record):
                 return record.cause(self, sinks[0]) if record.cause else sinks[0]
         return None
@@ -96,8 +95,15 @@ class Entry:
             return []
         probes, values = record.program.probes, record.readings.read()
         found = [(record, probes[i], values[i]) for i in fired]
-        found = [sink for sink in found if self._matters(*sink)]
+        found = [sink for sink in found if is_fault(self.end_of(*sink[:2]), kind_of(sink[2]))]
         return sorted(found, key=lambda sink: record.program.order[sink[1].node])
+
+    def end_of(self, record: Record, probe: Probe) -> End | None:
+        end = record.end_of(probe)
+        if end is End.GRADIENT and record.program.backward and not record.program.alarms:
+            leaves = self.leaves_behind(record, probe.subject)
+            return end if any(id(leaf) not in self.judged for leaf in leaves) else None
+        return None if end is End.RESULT and self.backward else end
 
     def leaves_behind(self, record: Record, argument: int) -> list[Tensor]:
         """Of a backward: the leaves that took a non-finite gradient through an argument."""
@@ -116,17 +122,8 @@ class Entry:
         seen = set()
         for record in self.records:
             for _, probe, _ in self.sinks(record):
-                is_gradient = probe.role is Role.GRADIENT and record.program.backward
+                is_gradient = record.end_of(probe) is End.GRADIENT and record.program.backward
                 for leaf in self.leaves_behind(record, probe.subject) if is_gradient else ():
                     if id(leaf) not in seen:
                         seen.add(id(leaf))
                         yield record, probe.subject, leaf
-
-    def _matters(self, record: Record, probe: Probe, value: float) -> bool:
-        if probe.role is Role.RESULT:
-            is_final = probe.subject in record.finals
-            return probe.subject in record.losses or (is_final and math.isnan(value))
-        if probe.role is Role.GRADIENT and record.program.backward and not record.program.alarms:
-            leaves = self.leaves_behind(record, probe.subject)
-            return any(id(leaf) not in self.judged for leaf in leaves)
-        return probe.role in (Role.GRADIENT, Role.UPDATE)

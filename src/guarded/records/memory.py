@@ -1,11 +1,5 @@
-"""Keep the inputs of a run for replay, within `replay_bytes`.
+"""The inputs and random state of a run, as they are kept for a replay."""
 
-A number is a hard limit. By default, inputs are kept until the run's backward is over, since
-autograd holds nearly all of them that long anyway. Those that must then wait for a late verdict
-share an allowance that is small beside the memory of a step.
-"""
-
-import collections
 import dataclasses
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,19 +10,9 @@ from torch import Tensor
 
 from guarded.records.program import Program
 
-_SHARE_OF_A_STEP = 0.012
-_LEAST_ALLOWANCE = 256 * 1024
-_SHARE_FOR_SPIKES, _LEAST_FOR_SPIKES = 0.05, 64 * 2**20
-
-# Those who may want to replay a finite step, to find the samples behind a spike.
-finite_steps_wanted: set["weakref.ref[Any]"] = set()
-
-# By `replay_bytes`: the size of each `Kept` that counts. It leaves when that is freed.
-accounts: dict[int | None, dict["weakref.ref[Kept]", int]] = collections.defaultdict(dict)
-
 
 class _View(NamedTuple):
-    """A tensor without its autograd history, which may come to hold the record that holds this."""
+    """A tensor whose storage can be held weakly."""
 
     storage: Any  # or a weak reference to it
     dtype: torch.dtype
@@ -65,7 +49,7 @@ class Kept:
         """Where Inductor saved a copy of an input in another layout, keep that copy alone."""
         for index, position in program.saved_inputs:
             value, saved = self.held[index], outputs[position]
-            strides = value.strides if type(value) is _View else value.stride()
+            strides = value.stride()
             if saved.stride() != strides and 0 not in strides:
                 self.held[index] = _Relaid(saved, strides)
 
@@ -81,7 +65,6 @@ class Kept:
             value = self.held[index]
             if type(value) is Tensor and value.layout is torch.strided:
                 value = _View.of(value)
-            if type(value) is _View:
                 self._sizes[index] = value.storage.nbytes()
                 self.held[index] = value._replace(storage=weakref.ref(value.storage))
 
@@ -120,59 +103,9 @@ def _restored(value: Any) -> Any:
     return value.clone_state() if isinstance(value, torch.Generator) else value
 
 
-def keep_finite_steps(owner: object) -> None:
-    """For as long as `owner` lives. The default allowance is then larger too."""
-    finite_steps_wanted.add(weakref.ref(owner, finite_steps_wanted.discard))
-
-
 def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     module = torch.get_device_module(device)
     index = module.current_device() if device.index is None else device.index
     return module.default_generators[index]  # type: ignore[no-any-return]
-
-
-def keep(program: Program, inputs: Sequence[Any], step_bytes: int) -> Memory:
-    limit = program.options.replay_bytes
-    if limit == 0:
-        return []
-    # A backward's other inputs were saved by the forward, and its replay makes them again.
-    held: list[Any] = [None] * len(inputs) if program.backward else list(inputs)
-    size = 0
-    for index in program.varying:
-        value = held[index] = inputs[index]
-        if isinstance(value, Tensor):
-            size += value.numel() * value.element_size()
-            if value.requires_grad and index in program.dense:
-                place = value.storage_offset(), value.shape, value.stride()
-                held[index] = tuple.__new__(_View, (value.untyped_storage(), value.dtype, *place))
-            elif value.requires_grad:
-                held[index] = value.detach()
-        elif type(value) is torch.Generator:
-            held[index] = value.clone_state()  # a replay must not advance the real one
-    kept = Kept(held, size)
-    if program.random_devices:
-        kept.random_states = {d: generator_of(d).get_state() for d in program.random_devices}
-    memory = [kept]
-    if limit is not None or program.recycles_outputs:
-        charge(limit, step_bytes, memory)
-        if memory and program.recycles_outputs:
-            kept.copy(program.varying)
-    return memory
-
-
-def charge(limit: int | None, step_bytes: int, *cells: Memory) -> None:
-    """From now on these inputs live for replay alone. Let go of those that there is no room for."""
-    account = accounts[limit]
-    room = max(_LEAST_ALLOWANCE, _SHARE_OF_A_STEP * step_bytes) if limit is None else limit
-    if limit is None and finite_steps_wanted:
-        room = max(_LEAST_FOR_SPIKES, _SHARE_FOR_SPIKES * step_bytes)
-    room -= sum(account.values())
-    for memory in cells:
-        if memory and weakref.ref(memory[0]) not in account:
-            if memory[0].size <= room:
-                account[weakref.ref(memory[0], account.pop)] = memory[0].size
-                room -= memory[0].size
-            else:
-                memory.clear()

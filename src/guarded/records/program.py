@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from guarded.passes import graphs
 from guarded.passes.counts import is_a_loss, is_figure_of_counts
 from guarded.passes.operators import draws
 from guarded.passes.plan import Probe, Role
-from guarded.passes.values import dtype_of, is_floating
+from guarded.passes.values import dtype_of, is_floating, static_numel
 
 Place = tuple[str, int]
 
@@ -43,7 +44,10 @@ class Program:
     uses_float16: bool = False
     alarms: bool = False  # its gradients end in no `.grad`, so no optimizer can judge them
     harmless: frozenset[int] = frozenset()  # as a fault file has them; else see `history`
-    node_type: type | None = None  # of its autograd nodes, once one has been seen
+    autocast: tuple[str, torch.dtype] | None = None  # that it was called under
+    # Once it has run: the type of its autograd nodes, and a result whose `grad_fn` is that node.
+    node_type: type | None = None
+    result_with_node: int | None = None
 
     def __post_init__(self) -> None:
         nodes = list(self.gm.graph.nodes)
@@ -69,12 +73,14 @@ class Program:
         position = {node: index for index, node in reversed(list(enumerate(outputs)))}
         self.result_positions = {i: position[node] for i, node in self.signature.results}
         self.gradient_positions = [(i, position[node]) for i, node in self.signature.gradients]
-        self.gradient_subjects = [p.subject for p in self.probes if p.role is Role.GRADIENT]
+        # The arguments whose gradients end in a `.grad`, if they are leaves.
+        gradients = [probe.subject for probe in self.probes if probe.role is Role.GRADIENT]
+        self.leaves = gradients if self.backward and not self.alarms else []
         # One leaf whose `.grad` speaks for all: a parameter, since an input is new on each step.
         leaves = [i for i, _ in self.gradient_positions if i < len(self.arguments)]
         self.sample_leaf = max(leaves, key=lambda i: self.arguments[i].is_state, default=None)
-        self.has_weights = any(self.arguments[i].is_state for i in leaves)
-        self.first_state = next((i for i, a in enumerate(self.arguments) if a.is_state), None)
+        self.state = [i for i, a in enumerate(self.arguments) if a.is_state]
+        self.state_among = _picker(self.state)
         self.is_part = bool(self.graph_break or self.resumed_at)  # of a function
         self.key = next(_keys)
         self.uses_float16 |= any(dtype_of(node) is torch.float16 for node in nodes)
@@ -87,10 +93,17 @@ class Program:
             i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state
         ]
         self.varying = [i for i, node in enumerate(self.inputs) if self._varies(node)]
-        from_aot = is_from_aot_autograd(self.gm)
-        self.dense = {
-            i for i in self.varying if from_aot and _is_dense(self.inputs[i].meta.get("val"))
-        }
+        values = [self.inputs[i].meta.get("val") for i in self.varying]
+        is_static = all(
+            isinstance(v, torch.Tensor) and static_numel(self.inputs[i])
+            for i, v in zip(self.varying, values, strict=True)
+        )
+        # The bytes of these, if they are always the same tensors' worth.
+        self.varying_bytes = (
+            _bytes(self.inputs[i] for i in self.varying)
+            if is_static and is_from_aot_autograd(self.gm)
+            else None
+        )
         # The large ones that are saved for the backward, each with its place among the outputs.
         saved = () if self.backward or self.recycles_outputs else set(self.signature.saved)
         self.saved_inputs = [
@@ -133,11 +146,10 @@ def _no_graph() -> GraphModule:
     return graphs.identity([])[0]
 
 
-def _is_dense(value: Any) -> bool:
-    """Whether storage, dtype and strides say all about it. Subclasses are unwrapped by now."""
-    return (
-        isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_complex()
-    )
+def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
 
 
 def _random_devices(gm: GraphModule) -> list[torch.device]:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor, nn
 
 from guarded.compiler import engine
-from guarded.passes.plan import Probe
-from guarded.records import history
+from guarded.passes.plan import Probe, Role
+from guarded.records.ends import End
+from guarded.records.history import History
 from guarded.records.memory import Kept, Memory
 from guarded.records.program import Program
 from guarded.records.verdict import Readings
@@ -23,31 +24,36 @@ MOST_LINKED = 4096
 NOTHING_KEPT: Memory = []  # stays empty
 
 
-@dataclasses.dataclass(eq=False)
 class Step:
-    """An outermost forward and its backward. With a protected optimizer, a micro-batch."""
+    """An outermost forward and its backward. To an optimizer, a micro-batch."""
 
-    number: int
-    thread: int
-    records: list["weakref.ref[Record]"]  # of its forwards
-
-    # Here and in `Call`, defaults stand in the class, so that making one costs little.
-    bytes = 0
+    bytes = 0  # an estimate of the memory that its graphs use
     finished = False  # the next outermost forward starts another step
-    suspicious = False  # a probe has fired that is not known as harmless, so keep all inputs
+    suspicious = False  # a probe is known to have fired, so all inputs are kept
     reported = False
-    first_node = cast("weakref.ref[Any] | None", None)  # of autograd
-    held_weakly = cast(Sequence[Memory], ())
+    first_node: "weakref.ref[Any] | None" = None  # of autograd
+    held_weakly: tuple[Memory, ...] = ()
     # Of its latest outermost call, for the graphs that a checkpoint runs again in the backward.
-    root = cast("weakref.ref[nn.Module] | None", None)
+    root: "weakref.ref[nn.Module] | None" = None
     invocation = NOTHING_KEPT
     loss_call = NOTHING_KEPT  # of a trainer's function that calls the model and computes the loss
-    stretch = cast(Any, None)  # the eager code before the loss that was probed last
-    witnesses = cast(Sequence[Callable[[Any], Any]], ())  # each adds what a watched module saw
+    stretch: Any = None  # the eager code before the loss that was probed last
+    witnesses: Sequence[Callable[[Any], Any]] = ()  # each adds what it saw to a `Finding`
+
+    def __init__(
+        self,
+        number: int,
+        thread: int,
+        records: list["weakref.ref[Record]"],  # of its forwards
+        history: History | None = None,
+    ) -> None:
+        self.number, self.thread, self.records = number, thread, records
+        self.history = history or History()
 
     def add(self, record: "Record") -> None:
         self.records.append(weakref.ref(record))
-        del self.records[:-MOST_LINKED]
+        if len(self.records) > MOST_LINKED:
+            del self.records[0]
 
     def take_hold(self) -> None:
         """The backward has begun: keep the inputs that were held weakly and are still there."""
@@ -56,30 +62,24 @@ class Step:
             memory[:] = [kept for kept in memory if kept.hold_strongly()]
 
 
-@dataclasses.dataclass(eq=False)
 class Call:
-    """An outermost compiled call, with all the graphs between its breaks.
+    """An outermost call of a module or of a compiled function, with all the graphs in it."""
 
-    It holds what is known only after a graph has run, by the `number` of that graph's record.
-    """
-
-    step: Step
-    root: "weakref.ref[nn.Module] | None" = None  # the outermost module
-    captured: bool = False  # into a CUDA graph of the user's
-    records: list["Record"] = dataclasses.field(default_factory=list)  # while it runs
-    outputs: dict[int, Sequence[Any]] = dataclasses.field(default_factory=dict)  # weak references
-
-    frame = cast(FrameType | None, None)  # while it runs; None if it ends with its graph
-    handling = cast(BaseException | None, None)  # the error being handled when it began
-    # The shapes of the tensors that the outermost forward was given, by their ids.
-    given = cast(dict[int, Sequence[int]] | None, None)
-    invocation = NOTHING_KEPT  # the outermost call, if it has eager code
     recomputes = False  # a checkpoint runs it inside a backward
-    went_back = cast(tuple[int, ...], ())  # those whose backward has run
-    stepped = 0  # so many of its graphs had run when a protected optimizer last stepped in it
-    stepper = cast("weakref.ref[Any] | None", None)  # and that one
-    losses = cast(Mapping[int, Sequence[int]], {})
-    finals = cast(Mapping[int, Sequence[int]], {})
+    graphs = 0  # that have looked for it on the stack
+    given: dict[int, Sequence[int]] | None = None  # the shapes of its tensors, by their ids
+    invocation = NOTHING_KEPT  # its arguments, if it has eager code
+    has_gone_back = False  # it holds a whole step, so its results are only logged
+    # While a compiled call gathers `records`: its frame, and the error that was being handled.
+    frame: FrameType | None = None
+    handling: BaseException | None = None
+
+    def __init__(
+        self, step: Step, root: "weakref.ref[nn.Module] | None" = None, captured: bool = False
+    ) -> None:
+        self.step, self.root = step, root  # the outermost module
+        self.captured = captured  # into a CUDA graph of the user's
+        self.records: list[Record] = []
 
 
 class Link(NamedTuple):
@@ -90,7 +90,7 @@ class Link(NamedTuple):
     from_caller: bool  # it was an argument of the outermost forward
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Record:
     """What every front end leaves of a run. Blame works out all else from it, after a fault."""
 
@@ -99,17 +99,25 @@ class Record:
     readings: Readings | None  # a graph with nothing to probe has none
     memory: Memory
     forward: "Record | None" = None  # of a backward
-    number: int = 0
     state: Sequence[Any] = ()  # by argument: parameters, buffers and other leaves, else None
-    links: Mapping[int, Link] = dataclasses.field(default_factory=dict)
     module: "weakref.ref[nn.Module] | None" = None  # whose forward it ran in
+    binding: Any = None  # see `runtime/bindings.py`
+    links: Mapping[int, Link] = dataclasses.field(default_factory=dict)
     context: "weakref.ref[Any] | None" = None  # alive for as long as its backward can run
-    companions: Sequence["Record"] = ()  # of its call, which nothing else keeps alive
+    companions: Sequence["Record"] = ()  # of a backward that is no graph's: its forwards
     compiled: Callable[[list[Any]], Any] | None = None  # of a forward graph
     # For probes with no graph to search. Both take the entry and a sink. `cause` may hand the
     # blame to a graph's sink; `explain` returns a `Finding`.
     cause: Callable[[Any, Sink], Sink] | None = None
     explain: Callable[[Any, Sink], Any] | None = None
+
+    # What is learnt after the run. Results are numbered as in the program's signature.
+    outputs = cast(Sequence["weakref.ref[Tensor] | None"], ())
+    losses = cast(Sequence[int], ())
+    finals = cast(Sequence[int], ())  # the results that count if no backward follows
+    numbers = cast(Mapping[Any, int], {})  # those with one element, by their autograd edges
+    trained_on = cast(int | None, None)  # the loss that a backward has started from
+    went_back = False  # its backward has run
 
     @property
     def step(self) -> Step:
@@ -119,19 +127,13 @@ class Record:
     def kept(self) -> Kept | None:
         return self.memory[0] if self.memory and not self.memory[0].is_weak else None
 
-    @property
-    def outputs(self) -> Sequence["weakref.ref[Tensor] | None"]:
-        return () if self.forward else self.call.outputs.get(self.number, ())
-
-    @property
-    def losses(self) -> Sequence[int]:
-        """The results for which NaN and Inf are faults."""
-        return self.call.losses.get(self.number, ())
-
-    @property
-    def finals(self) -> Sequence[int]:
-        """The results for which NaN is a fault."""
-        return self.call.finals.get(self.number, ())
+    def end_of(self, probe: Probe) -> End | None:
+        """Where the value that a probe reads has arrived, if that is anywhere that matters."""
+        if probe.role is not Role.RESULT:
+            return {Role.GRADIENT: End.GRADIENT, Role.UPDATE: End.BUFFER}.get(probe.role)
+        if probe.subject in self.losses:
+            return End.LOSS
+        return End.RESULT if probe.subject in self.finals else None
 
     @property
     def model(self) -> Any:
@@ -141,7 +143,7 @@ class Record:
 
     @property
     def harmless(self) -> frozenset[int]:
-        return self.program.harmless | history.harmless(self.model, self.program)
+        return self.program.harmless | self.step.history.harmless(self.model, self.program)
 
     def fired(self) -> list[int]:
         return self.readings.fired() if self.readings else []

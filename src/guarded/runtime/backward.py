@@ -1,164 +1,193 @@
 """Gather the records of one whole backward into an entry."""
 
-import dataclasses
 import itertools
 import sys
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from guarded.blame import faults
 from guarded.compiler import engine, frames
-from guarded.passes.plan import Role
-from guarded.records import history
-from guarded.records.entry import STATE, Entry
-from guarded.records.memory import charge
+from guarded.records.allowance import charge, count, room_in
+from guarded.records.entry import Entry
+from guarded.records.memory import Kept
 from guarded.records.record import RECORD, Record
-from guarded.runtime import coverage, eager, fused_norms, pending, steps
+from guarded.runtime import core, coverage, eager, fused_norms, pending, results
 
 _DEEPSPEEDS = ("_hp_mapping", "ds_id")  # attributes of the weights that it manages
 
 
-@dataclasses.dataclass
 class Backward:
-    retained: bool
-    records: list[Record]
-    gradients: list[Any]  # for `fused_norms`
-    accumulates = False
-    turn: Any = None  # for `steps.note_backward`
+    """One that is under way."""
 
+    weight: Tensor | None = None  # the first that it has reached
+    accumulates = False  # that weight had a gradient already
+    # Of the inputs that are kept beyond it: the bytes that were free, those taken, and any one.
+    room: float | None = None
+    size = 0
+    kept: Kept | None = None
 
-class _Thread(threading.local):
-    outer: int | None = None  # the backward that a reentrant checkpoint will nest another in
+    def __init__(self, retained: bool) -> None:
+        self.retained = retained  # autograd keeps its graph for another
+        self.records: list[Record] = []
+        self.stamps: list[Any] = []  # for `fused_norms`
 
+    def reach(self, weight: Tensor | None) -> None:
+        if self.weight is None and weight is not None:
+            self.weight, self.accumulates = weight, weight.grad is not None
 
-_thread = _Thread()
-unfinished: dict[int, Backward] = {}  # by the engine's number for a backward
+    def make_room(self, record: Record) -> None:
+        """A graph's backward has run. Let go of its inputs, unless the allowance has room."""
+        if record.program.options.replay_bytes is not None:
+            return  # all were counted when they were kept
+        done = [] if self.retained else record.forward.memory  # type: ignore[union-attr]
+        if self.room is None:
+            self.room = room_in(None, record.call.step)
+        size = self.size + record.memory[0].size + (done[0].size if done else 0)
+        if size <= self.room:
+            self.size, self.kept = size, record.memory[0]
+        else:
+            record.memory.clear()
+            done.clear()
 
 
 def join() -> Backward:
     """The backward that is under way. It is closed when the engine finishes it."""
-    number = engine.backward_id()
-    whole = unfinished.get(number)
+    runtime, number = core.runtime, engine.backward_id()
+    whole: Backward | None = runtime.backwards.get(number)
     if whole is None:
-        whole = unfinished[number] = Backward(engine.retains_graph(), [], [])
-        engine.queue_callback(partial(_graph_is_done, number))
-    if _thread.outer not in unfinished:
-        _thread.outer = number
-        if pending.open_steps:
-            pending.notice_cleared_gradients(zeroed_too=True)
+        whole = runtime.backwards[number] = Backward(engine.retains_graph())
+        # Twice, since DDP and FSDP finish in callbacks of their own, which an error would skip.
+        engine.queue_callback(partial(engine.queue_callback, partial(_end, number)))
+        if runtime.thread.outer_backward not in runtime.backwards:
+            runtime.thread.outer_backward = number
+            if runtime.owners:
+                notice_cleared_gradients(zeroed_too=True)
     return whole
+
+
+def notice_cleared_gradients(zeroed_too: bool = False) -> None:
+    for reference in core.runtime.owners:
+        if (owner := reference()) is not None:
+            owner.open_step.notice_cleared_gradients(zeroed_too)
 
 
 def close_abandoned() -> None:
     """Close what a backward of this thread left open when it ended in an error."""
-    for number, whole in list(unfinished.items()):
+    backwards = core.runtime.backwards
+    for number, whole in list(backwards.items()):
         is_mine = whole.records and whole.records[0].step.thread == threading.get_ident()
-        if is_mine and unfinished.pop(number, None) is whole:
-            pending.submit(Entry(whole.records, backward=True, retained=whole.retained))
+        if is_mine and backwards.pop(number, None) is whole:
+            submit(whole)
 
 
 @frames.never_traced  # a compiled training step calls backward with Dynamo switched on
-def _graph_is_done(number: int) -> None:
-    whole = unfinished.get(number)
-    if engine.current_node() is None:
-        if whole and whole.turn:
-            steps.note_backward(*whole.turn)
-        if coverage.unreviewed:
-            engine.queue_callback(partial(coverage.review, after_backward=True))
-    has_more = coverage.unreviewed or any(coverage.eager_weights.values())
-    if whole and not (has_more or pending.queue or pending.owners or history.has_overflows):
-        for record in whole.records:
-            readings, forward = record.readings, record.forward
-            if (readings and not readings.clean) or forward is None or forward.companions:
-                break
-            if forward.readings and not forward.readings.clean:
-                break
-        else:
-            if engine.current_node() is None:  # all was read at once and is clean
-                del unfinished[number]
-                for record in () if whole.retained else whole.records:
-                    record.call.invocation.clear()
-                fused_norms.remember(whole.records, whole.gradients)
-                return
-    # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
-    engine.queue_callback(partial(_end, number))
-
-
-@frames.never_traced
 def _end(number: int) -> None:
-    whole = unfinished.pop(number, None)
+    runtime = core.runtime
+    whole = runtime.backwards.pop(number, None)
     if whole is None or not whole.records:
         return
-    nested = engine.current_node() is not None
-    if nested and (outer := unfinished.get(_thread.outer)):  # type: ignore[arg-type]
+    is_nested = engine.current_node() is not None
+    if is_nested and (outer := runtime.backwards.get(runtime.thread.outer_backward)):
         outer.records += whole.records
-        outer.gradients += whole.gradients
-        outer.accumulates |= whole.accumulates
-        outer.turn = whole.turn or outer.turn
+        outer.stamps += whole.stamps
+        _count_kept(whole)
+        if outer.weight is None:
+            outer.weight, outer.accumulates = whole.weight, whole.accumulates
         return
-    fused_norms.remember(whole.records, whole.gradients)
-    if weights := coverage.eager_weights.get(id(whole.records[0].call.root)):
-        _probe_eager_weights(whole.records, weights)
-    entry = Entry(whole.records, True, accumulates=whole.accumulates, retained=whole.retained)
+    if coverage.unreviewed and not is_nested:
+        coverage.review(after_backward=True)
+    entry = submit(whole)
+    # ZeRO finishes its backward after autograd's has returned, which an error would skip.
+    if not (is_nested or ("deepspeed" in sys.modules and _is_deepspeeds(entry))):
+        pending.safe_point(entry.thread, just_ended=entry)
+
+
+def submit(whole: Backward) -> Entry:
+    runtime, records = core.runtime, whole.records
+    call, options = records[0].call, records[0].program.options
+    _count_kept(whole)
+    if records[0].program.backward:
+        runtime.norms = fused_norms.Norms(records, whole.stamps)
+    if weights := coverage.eager_weights.get(id(call.root)):
+        _probe_eager_weights(records, weights)
+    entry = Entry(records, backward=True)
+    entry.accumulates, entry.retained = whole.accumulates, whole.retained
+    if runtime.forwards or call.records:
+        _add_forwards(entry)
+    if options.loss_scaling is not None:
+        entry.scaled = options.loss_scaling
+    elif any(record.program.uses_float16 for record in entry.around):
+        entry.scaled = bool(runtime.scalers) or _is_deepspeeds(entry)  # which has its own scaler
     _follow_eager_code(entry)
-    first = entry.records[0]
-    if first.call.step.suspicious:
-        pass
-    elif first.call.invocation and first.readings and first.readings.values is not None:
-        charge(first.program.options.replay_bytes, first.call.step.bytes, first.call.invocation)
-    if first.call.step.loss_call:  # last, since the inputs of the graphs are worth more
-        charge(first.program.options.replay_bytes, first.call.step.bytes, first.call.step.loss_call)
+    if whole.weight is not None:
+        runtime.fresh_starts += not whole.accumulates
+        runtime.ended.append((call.step.number, call.root, id(whole.weight), runtime.fresh_starts))
+    if (call.invocation or call.step.loss_call) and not call.step.suspicious:
+        # Last, since the inputs of the graphs are worth more.
+        charge(options.replay_bytes, call.step, call.invocation, call.step.loss_call)
     pending.submit(entry)
-    is_unfinished = nested
-    if "deepspeed" in sys.modules:
-        # ZeRO finishes its backward after autograd's has returned, which an error would skip.
-        weights = list(itertools.chain(*map(STATE, entry.around)))
-        for mark in _DEEPSPEEDS:
-            is_unfinished |= any(map(hasattr, weights, itertools.repeat(mark)))
-    if not is_unfinished:
-        pending.safe_point(entry.thread, just_ended=entry.steps)
+    return entry
+
+
+def _count_kept(whole: Backward) -> None:
+    if whole.kept is not None:
+        count(None, whole.records[0].call.step, whole.kept, whole.size)
+
+
+def _add_forwards(entry: Entry) -> None:
+    """The rest of the calls that the backward went through, and the loss that it started from."""
+    call = entry.records[0].call
+    waiting = pending.take_forwards(call.step)
+    forwards = [record for other in waiting for record in other.records]
+    entry.beside = [leaf for other in waiting for leaf in other.beside]
+    entry.opaque = any(other.opaque for other in waiting)
+    if call.frame is not None:  # a whole step in one compiled function, which must not run again
+        call.invocation.clear()
+        forwards += call.records
+        for record in call.records:
+            results.note_numbers(record)
+        call.records, call.has_gone_back = [], True
+    entry.around[:] = dict.fromkeys([*forwards, *entry.around])
+    if (core.runtime.owners or call.frame is not None) and any(r.numbers for r in forwards):
+        edges = engine.edges_behind_scaling(frames.roots_of_backward(entry.thread))
+        for edge, record in itertools.product(edges, forwards):
+            if (index := record.numbers.get(edge)) is not None:
+                record.losses, record.trained_on = (*record.losses, index), index
+                return
+
+
+def _is_deepspeeds(entry: Entry) -> bool:
+    weights = (v for record in entry.around for v in record.state)
+    return any(hasattr(weight, mark) for weight in weights for mark in _DEEPSPEEDS)
+
+
+def _unowned(leaves: Sequence[Tensor | None]) -> list[Tensor]:
+    """Those with a gradient that no protected optimizer will read."""
+    found = [leaf for leaf in leaves if leaf is not None and leaf.grad is not None]
+    for owner in core.runtime.live_owners():
+        found = [leaf for leaf in found if id(leaf) not in owner.holdings.ids]
+    return found
 
 
 def _probe_eager_weights(records: list[Record], weights: list[Any]) -> None:
     """Their gradients may go bad where no graph is upstream, as those of LoRA in a checkpoint."""
-    owned = [owner.holdings.ids for owner in pending.live_owners()]  # each judges its own
-    leaves = [
-        weight
-        for reference in weights
-        if (weight := reference()) is not None and weight.grad is not None
-    ]
-    for ids in owned:
-        leaves = [leaf for leaf in leaves if id(leaf) not in ids]
-    if leaves:
+    if leaves := _unowned([reference() for reference in weights]):
         records.append(eager.probe_gradients(leaves, records[0], explain=faults.of_eager_gradients))
 
 
 def _follow_eager_code(entry: Entry) -> None:
     """Find the leaves that gradients reach through eager code, and probe those with no owner."""
-    starts, may_be_bad = [], False
-    for record in entry.records:
-        readings = record.readings
-        for index, link in record.forward.links.items() if record.forward else ():
-            if link.grad_fn is not None and getattr(link.grad_fn, RECORD, None) is None:
-                starts.append(link.grad_fn)
-                if readings is not None and not readings.clean and not may_be_bad:
-                    may_be_bad = readings.values is None or _gradient_fired(record, index)
-    if not starts or not (may_be_bad or pending.owners):
-        return
-    eager.find_upstream(entry, starts)
-    if may_be_bad:
-        unowned = set(map(id, entry.upstream))
-        for reference in pending.owners:
-            if (owner := reference()) is not None:
-                unowned -= owner.holdings.ids
-        if unowned and (
-            leaves := [t for t in entry.upstream if id(t) in unowned and t.grad is not None]
-        ):
-            entry.upstream_norms = record = eager.probe_gradients(leaves, entry.records[0])
-            entry.parts.append(record.readings)  # type: ignore[arg-type]
-
-
-def _gradient_fired(record: Record, argument: int) -> bool:
-    fired = (record.program.probes[index] for index in record.fired())
-    return any(probe.role is Role.GRADIENT and probe.subject == argument for probe in fired)
+    starts = [
+        link.grad_fn
+        for record in entry.around
+        for link in record.links.values()
+        if link.grad_fn is not None and not hasattr(link.grad_fn, RECORD) and record.went_back
+    ]
+    if starts:
+        entry.upstream = eager.leaves_behind(entry, starts)
+        if leaves := _unowned(entry.upstream):
+            entry.upstream_norms = eager.probe_gradients(leaves, entry.records[0])

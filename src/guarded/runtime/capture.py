@@ -9,25 +9,26 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from guarded.passes.plan import Role
 from guarded.records import verdict
+from guarded.records.ends import is_fault
 from guarded.records.entry import Entry
 from guarded.records.verdict import Readings, Verdict
-from guarded.runtime import norms
 
 _ROWS = 16
 _TAPES_RESERVED = 4
 
+
+# A graph may be replayed at any time, so these outlive a reset.
 _room: dict[torch.device, Tensor] = {}  # zeros, made outside any capture
-_forever: list[object] = []  # a graph may be replayed at any time, so what it uses is never freed
+_forever: list[object] = []  # all that a graph reads or writes
 _captured: list[tuple["Tape", Entry, int]] = []  # with no owner; each with its first step's number
 
 
 def reserve(row: Tensor) -> None:
     """Memory from inside a capture would be overwritten by each replay, so set some aside now."""
-    device, size = row.device, _TAPES_RESERVED * (_ROWS + 1) * (row.shape[0] + 2)
+    device, size = row.device, _TAPES_RESERVED * (_ROWS + 1) * (row.numel() + 2)
     can_capture = row.is_cuda or (row.is_cpu and verdict.clock is not None)
-    if can_capture and (device not in _room or _room[device].shape[0] < size):
+    if can_capture and (device not in _room or _room[device].numel() < size):
         with torch.inference_mode(False):
             _room[device] = row.new_zeros(2 * size)
 
@@ -87,8 +88,8 @@ class Tape:
 def bind(parts: Sequence[Readings], row: Verdict, start: int) -> None:
     """Make captured readings those of one replay."""
     for part in parts:
-        part.verdict, part.start, part.values = row, start, None
-        start += part.vector.shape[0]
+        part.values = row.values()[start : start + part.vector.numel()]
+        start += part.vector.numel()
 
 
 def add(entry: Entry) -> None:
@@ -96,17 +97,14 @@ def add(entry: Entry) -> None:
     if not entry.parts:
         return
     vectors = [part.vector for part in entry.parts]
-    row, signs = verdict.joined(vectors, norms.main_device(vectors)), []
-    for record in entry.records:
+    row, signs = verdict.joined(vectors), []
+    for record in entry.around:
         for index, probe in enumerate(record.program.probes):
             reading = record.readings.vector[index : index + 1]  # type: ignore[union-attr]
-            is_result = probe.role is Role.RESULT
-            if is_result and probe.subject in record.finals:
-                signs.append(reading.clamp(0, 0))  # only a NaN survives this
-            elif probe.role in (Role.GRADIENT, Role.UPDATE) or (
-                is_result and probe.subject in record.losses
-            ):
+            if is_fault(end := record.end_of(probe), "inf"):
                 signs.append(reading)
+            elif is_fault(end, "nan") and not entry.backward:
+                signs.append(reading.clamp(0, 0))  # only a NaN survives this
     if signs:
         bad = (verdict.joined(signs, row.device) * 0).isnan().any()
         _captured.append((Tape(row, bad), entry, entry.records[0].step.number))
@@ -125,7 +123,8 @@ def replays(wait: bool) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.replay)  # type: ignore[arg-type, return-value]
 
 
-def rewind(entry: Entry) -> None:
+def show(entry: Entry) -> None:
+    """Make its records those of its replay."""
     assert entry.verdict is not None
     assert entry.replay is not None
     bind(entry.parts, entry.verdict, 0)

@@ -7,13 +7,13 @@ import torch
 
 from guarded.blame.eager import rerun
 from guarded.compiler import engine
-from guarded.records import history, verdict
+from guarded.records import verdict
 from guarded.runtime import (
     backward,
     capture,
+    core,
     coverage,
     crashes,
-    fused_norms,
     lookout,
     pending,
     steps,
@@ -40,7 +40,7 @@ def check() -> None:
     coverage.review()
     unguarded.warn_if_nothing_ran()
     _act(wait=True)
-    for owner in pending.live_owners():
+    for owner in core.runtime.live_owners():
         owner.require_finite()
 
 
@@ -58,14 +58,14 @@ def poll() -> None:
 
 def _act(wait: bool) -> None:
     backward.close_abandoned()
-    pending.notice_cleared_gradients()
-    for owner in pending.live_owners():
+    backward.notice_cleared_gradients()
+    for owner in core.runtime.live_owners():
         owner.settle(wait, polls=True)
+        if wait:
+            owner.lift_futile_claims()
     for entry in capture.replays(wait):
         entry.thread = threading.get_ident()
-        pending.submit(entry)
-    if wait:
-        pending.lift_futile_claims()
+        pending.enqueue(entry)
     pending.safe_point(None if wait else threading.get_ident(), wait)
 
 
@@ -74,16 +74,10 @@ def reset() -> None:
 
     >>> guarded.reset()
     """
-    for owner in pending.live_owners():
+    for owner in core.runtime.live_owners():
         owner.forget()
     capture.replays(wait=True)
-    backward.unfinished.clear()
-    pending.queue.clear()
-    pending.introduced.clear()
-    pending.repeats.forget()
-    fused_norms.forget()
-    history.forget()
     coverage.forget()
     unguarded.forget()
     lookout.forget()
-    steps.restart()
+    core.runtime = core.Runtime(core.runtime)

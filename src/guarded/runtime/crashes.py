@@ -22,7 +22,7 @@ from guarded.blame.replay import Assumptions, Replay, plain_eager, require_safe
 from guarded.fault import Fault, NonFiniteError
 from guarded.records.entry import Entry
 from guarded.records.record import Record, Step
-from guarded.runtime import steps
+from guarded.runtime import core, steps
 
 log = logging.getLogger("guarded")
 
@@ -41,9 +41,9 @@ def attach(error: BaseException, fault: Fault | None, lead: str = "") -> None:
 
 
 def explain_step(error: BaseException, step: Step) -> None:
-    """For an error from eager code, after graphs whose probes have fired."""
+    """For an error from eager code, after a NaN that a probe or a protected optimizer saw."""
     if _may_come_from_a_nan(error):
-        attach(error, _latest_nan(step), _HELD_A_NAN)
+        attach(error, _latest_nan(step) or _in_an_eager_model(), _HELD_A_NAN)
 
 
 def explain_graph(error: BaseException, run: Record) -> None:
@@ -68,8 +68,9 @@ def explain_graph(error: BaseException, run: Record) -> None:
 @atexit.register
 def _explain_the_last_error() -> None:
     error, step = getattr(sys, "last_value", None), steps.current()
-    is_open = error is not None and not step.finished and not hasattr(error, _TOLD)
-    if is_open and (fault := _latest_nan(step)) is not None:
+    if error is None or hasattr(error, _TOLD) or isinstance(error, NonFiniteError):
+        return
+    if fault := (None if step.finished else _latest_nan(step)) or _in_an_eager_model():
         print(f"guarded: {_HELD_A_NAN}{fault}", file=sys.stderr)
 
 
@@ -77,6 +78,14 @@ def _may_come_from_a_nan(error: BaseException) -> bool:
     is_known = isinstance(error, NonFiniteError | torch.OutOfMemoryError) or hasattr(error, _TOLD)
     kinds = RuntimeError | ValueError | AssertionError | IndexError | ArithmeticError
     return isinstance(error, kinds) and not is_known
+
+
+def _in_an_eager_model() -> Fault | None:
+    with _logging_failure():
+        for owner in core.runtime.live_owners():
+            if (fault := owner.nan_behind_an_error()) is not None:
+                return fault
+    return None
 
 
 def _latest_nan(step: Step) -> Fault | None:

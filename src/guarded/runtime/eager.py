@@ -13,8 +13,8 @@ from guarded.compiler.signature import Argument, Signature
 from guarded.options import Options
 from guarded.passes import graphs, readings
 from guarded.passes.plan import Probe, Role
+from guarded.records.allowance import charge, keep
 from guarded.records.entry import Entry
-from guarded.records.memory import charge, keep
 from guarded.records.program import Program
 from guarded.records.record import RECORD, Call, EagerNode, Link, Record, eager_nodes, record_of
 from guarded.records.verdict import Readings
@@ -22,12 +22,12 @@ from guarded.runtime import norms
 
 
 def probe_value(
-    value: Tensor, call: Call, options: Options, name: str, number: int = 0, module: Any = None
+    value: Tensor, call: Call, options: Options, name: str, module: Any = None
 ) -> Record:
     """As the run of a graph that only returns it."""
     program, step = _cached(_identity, name, options), call.step
-    memory = [] if call.captured else keep(program, [value], step.bytes)
-    charge(options.replay_bytes, step.bytes, memory)
+    memory = [] if call.captured else keep(program, [value], step)
+    charge(options.replay_bytes, step, memory)
     node: Any = value.grad_fn
     if node is not None:
         # To hold the node of a loss that gets no backward would hold all that it has saved.
@@ -37,7 +37,7 @@ def probe_value(
         step.stretch = stretch.of_nodes(nodes) if memory else None
     links = {0: Link(weakref.ref(value), node, from_caller=False)}
     found = Readings(readings.pack([readings.peak(value)]))
-    record = Record(program, call, found, memory, None, number, [None], links, module)
+    record = Record(program, call, found, memory, state=[None], module=module, links=links)
     step.add(record)
     return record
 
@@ -54,14 +54,15 @@ def probe_gradients(
     return Record(program, like.call, Readings(vector), [], state=leaves, **fields)
 
 
-def find_upstream(entry: Entry, starts: Sequence[Any]) -> None:
-    """Note the leaves that these autograd nodes reach through eager code."""
-    leaves = entry.upstream = []
+def leaves_behind(entry: Entry, starts: Sequence[Any]) -> list[Tensor]:
+    """Those that these autograd nodes reach through eager code. Notes if some may be hidden."""
+    leaves = []
     for node in engine.upstream(starts, RECORD):
         if (leaf := getattr(node, "variable", None)) is not None:
             leaves.append(leaf)
         elif type(node).__name__ == engine.REENTRANT_CHECKPOINT:
             entry.opaque = True
+    return leaves
 
 
 def _cached(make: Callable[..., Program], *arguments: Any) -> Program:

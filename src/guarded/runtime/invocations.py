@@ -20,11 +20,12 @@ from guarded.compiler import engine, frames
 from guarded.compiler.private import version_of
 from guarded.options import Options
 from guarded.records import verdict
-from guarded.records.memory import Invocation, charge, generator_of
+from guarded.records.allowance import charge
+from guarded.records.memory import Invocation, generator_of
 from guarded.records.outputs import tensors_in
 from guarded.records.program import Program
 from guarded.records.record import Call
-from guarded.runtime import calls, steps
+from guarded.runtime import steps
 
 _MOST_AWAITING = 8
 _GRAD_FN = operator.attrgetter("grad_fn")
@@ -35,8 +36,7 @@ _awaiting: "collections.deque[weakref.ref[Invocation]]" = collections.deque()
 
 
 def keep(call: Call, variables: Any, program: Program, autocast: Any) -> None:
-    first = variables.get(calls.FIRST, call) if variables else call
-    memory = call.invocation = first.invocation = []
+    memory = call.invocation = []
     limit = program.options.replay_bytes
     if not (variables and program.options.rerun) or limit == 0 or call.captured or call.recomputes:
         return
@@ -49,7 +49,7 @@ def keep(call: Call, variables: Any, program: Program, autocast: Any) -> None:
     args, kwargs = variables["args"], variables["kwargs"]
     tensors, size = tensors_in([*args, *kwargs.values()]), 0
     if not is_function or call.root is None:
-        call.given = first.given = {}
+        call.given = {}
         for value in tensors:
             call.given[id(value)] = () if value.is_nested else value.shape
     if engine.saved_tensor_hooks(True) and any(map(_GRAD_FN, tensors)):
@@ -70,7 +70,7 @@ def keep(call: Call, variables: Any, program: Program, autocast: Any) -> None:
     if not program.trains and engine.in_function_forward():  # a reentrant checkpoint
         call.step.invocation = memory
     if limit is not None or not (program.trains or verdict.reads_at_once(program.devices[-1])):
-        charge(limit, call.step.bytes, memory)
+        charge(limit, call.step, memory)
     _awaiting.append(weakref.ref(kept))
     if len(_awaiting) > _MOST_AWAITING and (old := _awaiting.popleft()()) and not old.went_back:
         vars(old).update(target=None, args=(), kwargs={}, held=[])

@@ -1,7 +1,6 @@
 """Decide whether an entry whose verdict has arrived holds a fault, and act on it."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable
 
@@ -10,18 +9,18 @@ from guarded.blame.faults import blame, overflowed_result
 from guarded.fault import Fault, NonFiniteError
 from guarded.faultfiles.saving import save_fault
 from guarded.options import Options
-from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.record import Sink
-from guarded.runtime import lookout, steps
+from guarded.runtime import capture, core, lookout, steps
+from guarded.runtime.repeats import Repeats
+
+Action = str | Callable[[Fault], object]  # as the option `on_fault`
 
 
-def judge(entry: Entry, resolve: Callable[[Options], Options]) -> tuple[Fault, Options] | None:
-    assert entry.verdict is not None
-    clean = math.isfinite(sum(entry.verdict.values()))
-    if clean and not history.has_overflows:
-        return None
-    sink = None if clean else entry.first_sink() or overflowed_result(entry)
+def judge(entry: Entry) -> tuple[Fault, Action] | None:
+    if entry.replay is not None:
+        capture.show(entry)
+    sink = entry.first_sink() or (None if entry.backward else overflowed_result(entry))
     if sink is None:
         if (entry.backward or not entry.trains) and not any(s.reported for s in entry.steps):
             _learn_from(entry)
@@ -29,13 +28,12 @@ def judge(entry: Entry, resolve: Callable[[Options], Options]) -> tuple[Fault, O
     if sink[0].step.reported:
         return None
     options, fault = sink[0].program.options, None
-    if entry.abandoned and options.on_fault in (None, "raise"):  # it would hit whatever runs now
-        options = dataclasses.replace(options, on_fault="warn")
-    entry.raises = resolve(options).on_fault == "raise"
+    action = _action_for(entry, options)
+    entry.raises, entry.is_optimized = action == "raise", steps.is_optimized(entry)
     if entry.scaled:
         fault = forward_fault(entry, sink)
         models = [record.model for record in entry.records]
-        if fault is None and history.may_be_cured(models, entry.accumulates):
+        if fault is None and core.runtime.history.may_be_cured(models, entry.accumulates):
             return None
     fault = fault or blame(entry, sink)
     if options.ignores(fault.module) or (
@@ -43,8 +41,8 @@ def judge(entry: Entry, resolve: Callable[[Options], Options]) -> tuple[Fault, O
     ):
         return None
     if entry.replay is None:
-        fault = steps.numbered(fault, sink[0])
-    return recorded(entry, sink, fault), options
+        fault = steps.numbered(fault, sink[0], entry)
+    return recorded(entry, sink, fault), action
 
 
 def forward_fault(entry: Entry, sink: Sink) -> Fault | None:
@@ -52,13 +50,14 @@ def forward_fault(entry: Entry, sink: Sink) -> Fault | None:
     if not any(record.is_unusual() for record in entry.around if not record.program.backward):
         return None
     fault = blame(entry, sink)
-    return None if entry.backward and fault.phase in ("backward", "outside") else fault
+    is_overflow = sink[0].program.backward and fault.phase in ("backward", "outside")
+    return None if is_overflow else fault
 
 
 def recorded(entry: Entry, sink: Sink, fault: Fault) -> Fault:
     """Make it the one fault of its step, and save it if that was asked for."""
     folder = None if sink[0].step.reported else sink[0].program.options.fault_dir
-    for step in entry.steps:
+    for step in (sink[0].step, *entry.steps):
         step.reported = step.finished = True
     if entry.late and fault.phase != "input" and steps.has_moved_on(sink[0].step.number):
         fault = dataclasses.replace(fault, details=tuple(advice.as_replayed(fault.details)))
@@ -67,16 +66,31 @@ def recorded(entry: Entry, sink: Sink, fault: Fault) -> Fault:
     return fault if folder is None else save_fault(folder, entry, sink, fault)
 
 
-def act(fault: Fault, options: Options) -> None:
-    if options.on_fault == "raise":
+def act(fault: Fault, action: Action) -> None:
+    if action == "raise":
         raise NonFiniteError(fault)
-    if callable(options.on_fault):
-        options.on_fault(fault)
+    if callable(action):
+        action(fault)
     else:
         warnings.warn(str(fault), RuntimeWarning, stacklevel=2)
 
 
+def _action_for(entry: Entry, options: Options) -> Action:
+    """In a protected run, a fault that skips no step must not end the run."""
+    if entry.abandoned and options.on_fault in (None, "raise"):
+        return "warn"  # an error would hit whatever runs now
+    if options.on_fault is not None:
+        return options.on_fault
+    in_use = [owner for owner in core.runtime.live_owners() if owner.is_in_use]
+    return _log if in_use and not any(owner.raises for owner in in_use) else "raise"
+
+
+def _log(fault: Fault) -> None:
+    core.runtime.part(Repeats).log("No step was skipped for this", fault)
+
+
 def _learn_from(healthy: Entry) -> None:
+    history = core.runtime.history
     if healthy.backward and history.has_overflows:
         history.cured([record.model for record in healthy.records])
     for record in healthy.around:

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from guarded.anomaly.leaves import LeafHooks
 from guarded.compiler import dispatch, engine, frames
 from guarded.passes import readings
-from guarded.records.memory import Kept, charge
+from guarded.records.allowance import charge
+from guarded.records.memory import Kept
 from guarded.records.record import Record
+from guarded.records.verdict import reads_at_once
 from guarded.runtime import backward, eager
 from guarded.traced.explaining import explain_gradients
 from guarded.traced.replay import Circumstances, Passage
@@ -25,7 +27,7 @@ class _Backward:
         self.leaves: list[Tensor] = []
         self.readings: list[Tensor | None] = []
         self.accumulates = False
-        self.turn: tuple[int, Tensor, bool] | None = None
+        self.weight: Tensor | None = None
 
     def is_running(self) -> bool:
         """False once an error has ended it."""
@@ -37,7 +39,7 @@ class _Backward:
             return
         self.accumulates |= leaf.grad is not None
         if isinstance(leaf, nn.Parameter) and self.passed:
-            self.turn = self.passed[0][0].step.number, leaf, leaf.grad is None
+            self.weight = leaf
         self.leaves.append(leaf)
         with dispatch.unobserved():
             parts = [readings.norm(part) for part in dispatch.dense_parts(gradient)]
@@ -65,12 +67,12 @@ def close_abandoned(thread: int) -> None:
 
 
 def enter(run: Record, how: Circumstances, tangents: Sequence[Tensor | None]) -> None:
-    run.call.went_back += (run.number,)
+    run.went_back = True
     run.step.finished = True
     size = sum(value.numel() * value.element_size() for value in tangents if value is not None)
     memory = [Kept(list(tangents), size)] if run.memory else []
     if (limit := run.program.options.replay_bytes) is not None:
-        charge(limit, run.step.bytes, memory)
+        charge(limit, run.step, memory)
     for kept in memory:  # copies, since autograd and compilers use this memory again
         kept.copy(range(len(tangents)))
     join(run.step.thread).passed.append((run, how, memory))
@@ -89,10 +91,9 @@ def _end(thread: int, current: _Backward) -> None:
         record = eager.probe_gradients(
             current.leaves, forwards[-1], vector, companions=forwards, explain=explain
         )
-    if record.readings.values is None:  # type: ignore[union-attr]
+    if not reads_at_once(vector.device):
         for run, _, tangents in current.passed:
-            charge(run.program.options.replay_bytes, run.step.bytes, tangents, run.memory)
+            charge(run.program.options.replay_bytes, run.step, tangents, run.memory)
     whole = backward.join()
     whole.records.append(record)
-    whole.accumulates |= current.accumulates
-    whole.turn = current.turn
+    whole.weight, whole.accumulates = current.weight, current.accumulates

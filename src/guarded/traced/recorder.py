@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import engine, frames
+from guarded.records.allowance import charge, keep
 from guarded.records.entry import Entry
-from guarded.records.memory import Memory, charge, keep
+from guarded.records.memory import Memory
 from guarded.records.program import Program
 from guarded.records.record import RECORD, Call, Record
-from guarded.records.verdict import Readings
+from guarded.records.verdict import Readings, reads_at_once
 from guarded.runtime import calls, pending, steps
 from guarded.traced import gradients
 from guarded.traced.explaining import explain_forward
@@ -103,16 +104,16 @@ def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> 
         gradients.join(step.thread)
         return
     ends_step = source.has_gradients or not (trains or engine.in_function_forward())
-    call.losses = {0: source.losses if source.has_gradients else losses}
+    record.losses = tuple(source.losses if source.has_gradients else losses)
     if ends_step and not source.has_gradients:
-        call.finals = {0: sorted(program.probed_results)}
+        record.finals = sorted(program.probed_results)
     step.finished |= ends_step or bool(losses)
-    if not trains and readings.values is None:
-        charge(program.options.replay_bytes, step.bytes, memory)
+    if not trains and not reads_at_once(verdict.device):
+        charge(program.options.replay_bytes, step, memory)
     if record.losses or record.finals or program.updates_state or source.has_gradients:
         pending.submit(Entry([record], backward=source.has_gradients, trains=not ends_step))
     if ends_step:
-        safe_point = functools.partial(pending.safe_point, step.thread, just_ended=[step])
+        safe_point = functools.partial(pending.safe_point, step.thread, just_ended=step)
         if (compiled_call := frames.outermost_compiled_call()) is None:
             safe_point()
         else:
@@ -134,7 +135,7 @@ def _keep(program: Program, call: Call, values: list[Any], fleeting: Sequence[in
     program.random_devices = [device for device in devices if device.type in ("cpu", "cuda", "xpu")]
     given_bytes = sum(v.numel() * v.element_size() for v in values if isinstance(v, Tensor))
     call.step.bytes += max(program.footprint, given_bytes)  # a symbolic trace has no footprint
-    memory = [] if call.captured else keep(program, values, call.step.bytes)
+    memory = [] if call.captured else keep(program, values, call.step)
     for kept in memory:
         kept.copy(set(fleeting))
     return memory

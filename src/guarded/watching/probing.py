@@ -25,7 +25,7 @@ from guarded.records.entry import Entry
 from guarded.records.program import Place, Program
 from guarded.records.record import Call, Record
 from guarded.records.verdict import Readings
-from guarded.runtime import backward, calls, eager, pending
+from guarded.runtime import backward, calls, core, eager, pending
 from guarded.watching import features, sharding
 from guarded.watching.features import Layout
 from guarded.watching.gate import Gate
@@ -115,7 +115,7 @@ class Watch:
             gated = iter(Gate.apply(run, judge, *tensors))
             return features.rebuild(result, lambda t, _: next(gated) if t.requires_grad else t)
         if call.is_final:
-            run.call.finals = {0: range(len(witness.outputs))}
+            run.finals = range(len(witness.outputs))
             pending.submit(Entry([run], trains=False))
             run.step.finished = True
             if _is_root(call.module, run.call):
@@ -170,7 +170,7 @@ class Watch:
             stop = shared[0] > 0
         readings = witness.backward = Readings(torch.cat([here, *others]))
         # A protected optimizer passes on the fault of another rank itself.
-        elsewhere = Role.EVIDENCE if pending.owners else Role.GRADIENT
+        elsewhere = Role.EVIDENCE if core.runtime.owners else Role.GRADIENT
         roles = (*[Role.GRADIENT] * len(here), elsewhere, Role.EVIDENCE)
         program = self._program(roles, run.program.uses_float16, alarms=True)
         cause = functools.partial(sender, len(witness.outputs))

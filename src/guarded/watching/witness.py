@@ -14,11 +14,11 @@ from guarded.blame.advice import LOOK_INSIDE, SOME_GRADIENT
 from guarded.blame.finding import Finding
 from guarded.fault import Kind, kind_of
 from guarded.passes import readings
-from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.program import Place, Program
 from guarded.records.record import Sink
 from guarded.records.verdict import Readings
+from guarded.runtime import core
 
 _MOST_FEATURES_SHOWN = 8
 
@@ -130,7 +130,7 @@ class Witness:
             for index in self.forward.fired()
             if 0 <= index - start < len(labels)
             and (
-                index not in history.harmless(self.program, self.program)
+                index not in core.runtime.history.harmless(self.program, self.program)
                 or math.isnan(values[index])
             )
         }

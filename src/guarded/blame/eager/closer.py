@@ -17,7 +17,6 @@ from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable, plain_eager, replay, why_not
 from guarded.compiler.dispatch import dense_parts
 from guarded.fault import short_path
-from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.memory import Memory
 from guarded.records.program import Place
@@ -169,7 +168,7 @@ def _stretch_at(entry: Entry, site: Site) -> Stretch | None:
     if run.forward is not None and node in run.program.signature.tangents:
         if between := links.eager_nodes_after(entry, run.forward):
             return stretch.of_nodes(between, stretch.held_results())
-        return run.step.stretch or entry.stretch or stretch.from_variables(entry)
+        return run.step.stretch or stretch.from_variables(entry)
     link = run.links.get(run.program.signature.arguments.get(node, -1))
     if link is None or link.grad_fn is None:
         return None
@@ -254,7 +253,7 @@ def _is_untrained(value: Tensor) -> bool:
     if not value.requires_grad:
         return True
     is_bad = type(value) is nn.Parameter and marks.codes_of(value.detach()) is not None
-    return is_bad and value.grad is None and value not in history.optimized
+    return is_bad and value.grad is None
 
 
 def _state_of(roots: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:
