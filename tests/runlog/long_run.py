@@ -38,7 +38,7 @@ def main(steps=100_000, count=48):
             log.alert(dataclasses.asdict(alert), str(alert))
         if bad:
             log.fault(guarded.Fault("forward", "inf", "linear", drifting, step=step, exact=True))
-    log.close()
+    log.flush()
     here, everywhere = time.thread_time() - began[0], time.process_time() - began[1]
     here, writer = 1e6 * here / steps, 1e6 * (everywhere - here) / steps
     print(f"CPU microseconds a step: {here:.1f} in the loop, {writer:.1f} in the writer")

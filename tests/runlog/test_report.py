@@ -9,11 +9,16 @@ import pytest
 
 import guarded
 from guarded.runlog import lines
-from guarded.runlog.report import make_page
+from guarded.runlog.report import page_of, read_run
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- $data &amp;"
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
     --disable-component-update --disable-sync --window-size=1280,1000"""
+
+
+def make_page(log):
+    run, notes = read_run(str(log), lambda done, total: None)
+    return page_of(run, str(log), notes), notes
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +40,7 @@ def show(browser, tmp_path):
     def show(*text):
         (log := tmp_path / "run.jsonl").write_text(lines.start(0) + "".join(text))
         page = tmp_path / "run.html"
-        page.write_text(make_page(str(log), lambda done, total: None)[0], encoding="utf-8")
+        page.write_text(make_page(log)[0], encoding="utf-8")
         browser.get(page.as_uri())
         return lambda selector: browser.find_element("css selector", selector)
 
@@ -191,7 +196,7 @@ def test_faults_of_other_ranks_and_repeats_are_gathered(tmp_path):
     steps = [lines.step(i, 1.0, 1.0, 1.0, False, []) for i in range(9)]
     (tmp_path / "run.jsonl").write_text("".join([*steps, fault(2, 0), fault(4, 0)]))
     (tmp_path / "run.rank1.jsonl").write_text("".join([*steps, fault(2, 0), fault(7, 1)]))
-    page, notes = make_page(str(tmp_path / "run.jsonl"), lambda done, total: None)
+    page, notes = make_page(tmp_path / "run.jsonl")
     assert (page.count("<article"), notes) == (2, [])
     assert 'id="total-faults">3<' in page
     assert "<code>op1</code>, step 7, rank 1" in page
@@ -203,5 +208,5 @@ def test_a_spike_has_the_samples_of_the_rank_that_it_came_from(tmp_path):
         rows = (("samples", "row 7 of the batch"),) if samples else ()
         spike = guarded.Fault("backward", "spike", step=2, rank=1, samples=samples, details=rows)
         (tmp_path / name).write_text("".join([*steps, lines.fault(spike)]))
-    page, _ = make_page(str(tmp_path / "run.jsonl"), lambda done, total: None)
+    page, _ = make_page(tmp_path / "run.jsonl")
     assert (page.count("<article"), "row 7" in page) == (1, True)

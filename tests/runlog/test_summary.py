@@ -13,7 +13,7 @@ from guarded.runlog.summary import summarise
 
 def summary_of(tmp_path, *text):
     (path := tmp_path / "run.jsonl").write_text("".join(text))
-    return summarise(read_log(path, lambda done, total: None))
+    return summarise(read_log(str(path), lambda done, total: None))
 
 
 def step(number, *norms, loss=1.0):

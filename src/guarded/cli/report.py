@@ -2,16 +2,14 @@
 
 import argparse
 import contextlib
-import errno
 import io
-import os
-import stat
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from guarded.cli.progress import progress
+from guarded.faultfiles import disk
 from guarded.runlog import export
 from guarded.runlog.report import page_of, read_run
 
@@ -27,33 +25,29 @@ def add_command(command: Callable[..., argparse.ArgumentParser]) -> None:
     )
     add("--tensorboard", metavar="DIR", help="write the figures as TensorBoard events")
     add("-q", "--quiet", action="store_true", help="show no progress")
-    parser.set_defaults(main=lambda a: report(a.log, a.output, a.quiet, a.csv, a.tensorboard))
+    parser.set_defaults(main=_report)
 
 
-def report(
-    log: str, output: str | None, quiet: bool, csv: str | None = None, board: str | None = None
-) -> int:
-    if stat.S_ISDIR(os.stat(log).st_mode):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), log)
-    wants_page = output is not None or (csv is None and board is None)
-    page = _target(log, output, ".html", "--output") if wants_page else None
-    table = None if csv is None else _target(log, csv, ".csv", "--csv")
-    if page is not None and table is not None and page.resolve() == table.resolve():
-        raise ValueError("--output and --csv name the same place")
+def _report(given: argparse.Namespace) -> int:
+    log, board, quiet = given.log, given.tensorboard, given.quiet
     if board is not None:
         export.require_tensorboard(board)
-    with progress(f"reading {log}", quiet) as report_progress:
-        history, notes = read_run(log, report_progress)
+    with progress(f"reading {log}", quiet) as shown:
+        run, notes = read_run(log, shown)
+    wants_page = given.output is not None or (given.csv is None and board is None)
+    page = _target(log, given.output, ".html", "--output") if wants_page else None
+    table = None if given.csv is None else _target(log, given.csv, ".csv", "--csv")
+    if page is not None and table is not None and page.resolve() == table.resolve():
+        raise ValueError("--output and --csv name the same place")
     if page is not None:
-        text = page_of(history, log, notes)
         with _writing(page, "--output") as file:
-            file.write(text)
+            file.write(page_of(run, log, notes))
     if table is not None:
         with progress(f"writing {table}", quiet) as shown, _writing(table, "--csv") as file:
-            export.write_csv(history, file, shown)
+            export.write_csv(run, file, shown)
     if board is not None:
         with progress(f"writing {board}", quiet) as shown:
-            export.write_tensorboard(history, board, shown)
+            export.write_tensorboard(run, board, shown)
     for note in notes:
         print(f"guarded: {note}", file=sys.stderr)
     written = [str(place) for place in (page, table, board) if place is not None]
@@ -74,26 +68,24 @@ def _target(log: str, given: str | None, suffix: str, flag: str) -> Path:
 
 @contextlib.contextmanager
 def _writing(target: Path, flag: str) -> Iterator[TextIO]:
-    """A page that is open in a browser is replaced whole, or not at all."""
-    if str(target) == "-":
-        stream = io.TextIOWrapper(sys.stdout.buffer, "utf-8", "backslashreplace", newline="")
-        try:
-            yield stream
-        finally:
-            stream.detach()
-        return
-    in_place = target.exists() and not target.is_file()  # a pipe or a device
-    final = target if in_place else target.resolve()
-    partial = final if in_place else final.with_name(f".{final.name}.{os.getpid()}.part")
     try:
-        final.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            yield file
-        if not in_place:
-            partial.replace(final)
+        with _opened(target) as file:
+            text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
+            try:
+                yield text
+            finally:
+                text.detach()
+    except BrokenPipeError:
+        raise
     except OSError as error:
         reason = f"{error.strerror}; choose another place with {flag}"
         raise ValueError(f"cannot write {target}: {reason}") from error
-    finally:
-        if not in_place and partial.exists():
-            partial.unlink()
+
+
+def _opened(target: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    if str(target) == "-":
+        return contextlib.nullcontext(sys.stdout.buffer)
+    if target.exists() and not target.is_file():  # a pipe or a device
+        return target.open("wb")
+    target.resolve().parent.mkdir(parents=True, exist_ok=True)
+    return disk.replacing(target.resolve())  # a browser may have the old page open

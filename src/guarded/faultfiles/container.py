@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from guarded.faultfiles import disk
 
 FORMAT = "guarded.fault"
 VERSION = 1
@@ -28,19 +29,11 @@ class FaultFileError(ValueError):
 
 def write(path: Path, manifest: bytes, members: Iterable[tuple[str, memoryview]]) -> None:
     """Afterwards `path` is either whole or absent."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        with open(partial, "wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_MANIFEST, manifest, zipfile.ZIP_DEFLATED)
-                for name, data in members:
-                    with archive.open(name, "w", force_zip64=len(data) >= 2**30) as member:
-                        member.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with disk.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_MANIFEST, manifest, zipfile.ZIP_DEFLATED)
+        for name, data in members:
+            with archive.open(name, "w", force_zip64=len(data) >= 2**30) as member:
+                member.write(data)
 
 
 def encode_manifest(fields: dict[str, Any]) -> bytes:
@@ -52,18 +45,16 @@ def encode_manifest(fields: dict[str, Any]) -> bytes:
 def opened(path: str) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
     """The manifest and the archive. What goes wrong inside the block is put down to the file."""
     with open(path, "rb") as file:
-        head = file.read(256)
-        if _MANIFEST.encode() not in head and not _holds_manifest(file):
-            raise FaultFileError(f"{path} is not a fault file: {_what_it_is(head)}")
-        if not zipfile.is_zipfile(file):
-            raise FaultFileError(f"{path} is truncated: the end of it is missing; copy it again")
+        head = file.read(disk.HEAD_BYTES)
+        if not _holds_manifest(file):
+            raise FaultFileError(f"{path} {_why_not(head)}")
         with as_damage(path), zipfile.ZipFile(file) as archive:
             yield _read_manifest(archive), archive
 
 
 @contextlib.contextmanager
 def as_damage(path: str) -> Iterator[None]:
-    """Some wrong values in a manifest show only when blame walks through what they describe."""
+    """Reports an error as damage. A replay needs this too: some wrong values show only there."""
     try:
         yield
     except FaultFileError as error:
@@ -86,16 +77,11 @@ def _holds_manifest(file: Any) -> bool:
         return False
 
 
-def _what_it_is(head: bytes) -> str:
-    if not head:
-        return "it is empty"
-    if b"guarded.runlog" in head:
-        return "it is a run log, which `guarded report` shows"
-    if b"data.pkl" in head or head.startswith(b"\x80"):
-        return "it looks like a checkpoint or a pickle, which guarded never opens"
-    if head.startswith(b"PK") and len(head) < 64:
-        return "it is truncated after a few bytes"
-    return "those end in .guarded, and are written where the option fault_dir says"
+def _why_not(head: bytes) -> str:
+    if _MANIFEST.encode() in head or (head.startswith(b"PK") and len(head) < 64):
+        return "is truncated or damaged: the list of its contents is missing; copy it again"
+    usual = "those end in .guarded, and are written where the option fault_dir says"
+    return f"is not a fault file: {disk.what_it_is(head) or usual}"
 
 
 def _read_manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
@@ -105,8 +91,5 @@ def _read_manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
     if manifest["format"] != FORMAT:
         raise FaultFileError(f"is not a fault file: its format is {manifest['format']!r:.80}")
     if manifest["version"] > VERSION:
-        raise FaultFileError(
-            f"has format version {manifest['version']}, which is newer than this guarded reads "
-            f"({VERSION}); upgrade with `pip install -U torch-guarded`"
-        )
+        raise FaultFileError(disk.too_new(manifest["version"], VERSION))
     return manifest

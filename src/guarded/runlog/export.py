@@ -2,42 +2,34 @@
 
 import csv
 import importlib.util
+import itertools
 import math
 import os
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 from guarded.runlog.lines import metric_name
-from guarded.runlog.reading import Health, History, LoggedFault, Progress
+from guarded.runlog.reading import ByModule, LoggedEvent, LoggedRun, LoggedStep, Progress
 from guarded.runlog.summary import Timeline
 
 _OF_THE_STEP = ("loss", "grad_norm", "clip", "skipped")
 _MOST_POINTS = 2000  # of a module's gradient norm; TensorBoard itself shows 1,000 by default
 
 
-class Row(NamedTuple):
-    step: int
-    own: tuple[float | None, ...]  # see `_OF_THE_STEP`
-    norms: Iterator[tuple[int, float]]  # by index of `History.modules`
-    health: list[Health]
-    events: list[LoggedFault]
-
-
-def write_csv(history: History, file: TextIO, progress: Progress) -> None:
-    norms, figures = _names(history)
-    writer = csv.writer(file)
-    writer.writerow(["step", *_OF_THE_STEP, "events", *map(_as_text, [*norms, *figures])])
-    for row in _rows(history, progress):
-        cells = [""] * (len(norms) + len(figures))
-        for column, norm in row.norms:
-            cells[column] = f"{norm:.4g}"
-        for record in row.health:
-            for column, value in zip(record.columns, record.values, strict=True):
-                cells[len(norms) + column] = f"{value:.4g}"
-        events = " || ".join(f"{event.kind}: {_on_one_line(event.report)}" for event in row.events)
-        writer.writerow([row.step, *row.own, _as_text(events), *cells])
+def write_csv(run: LoggedRun, file: TextIO, progress: Progress) -> None:
+    names, writer = _names(run), csv.writer(file)
+    headings = [_as_text(name) for of_measure in names.values() for name in of_measure]
+    writer.writerow(["step", *_OF_THE_STEP, "events", *headings])
+    for step, health, events in _rows(run, progress):
+        cells = {measure: [""] * len(of_measure) for measure, of_measure in names.items()}
+        for measure, modules, values in (step.norms, *health):
+            for module, value in zip(modules, values, strict=True):
+                cells[measure][module] = f"{value:.4g}"
+        reports = " || ".join(f"{event.kind}: {_on_one_line(event.report)}" for event in events)
+        figures = itertools.chain.from_iterable(cells.values())
+        writer.writerow([step.step, *_own_figures(step), _as_text(reports), *figures])
 
 
 def require_tensorboard(folder: str) -> None:
@@ -47,60 +39,57 @@ def require_tensorboard(folder: str) -> None:
         raise ValueError(f"--tensorboard needs a folder, and {folder!r} is not one")
 
 
-def write_tensorboard(history: History, folder: str, progress: Progress) -> None:
+def write_tensorboard(run: LoggedRun, folder: str, progress: Progress) -> None:
     from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
     from torch.utils.tensorboard import SummaryWriter
 
-    norms, figures = _names(history)
-    stride = math.ceil(len(history.steps) / _MOST_POINTS)
+    names, stride = _names(run), math.ceil(len(run.steps) / _MOST_POINTS)
     # An absolute path, since TensorBoard would take some others for the address of a server.
     with SummaryWriter(os.path.abspath(folder), max_queue=1000) as writer:
-        for index, row in enumerate(_rows(history, progress)):
-            values = dict(zip(_OF_THE_STEP, row.own, strict=True))
-            if index % stride == 0 or row.events or values["skipped"]:
-                values.update((norms[column], norm) for column, norm in row.norms)
-            for record in row.health:
-                names = map(figures.__getitem__, record.columns)
-                values.update(zip(names, record.values, strict=True))
+        for index, (step, health, events) in enumerate(_rows(run, progress)):
+            scalars = dict(zip(_OF_THE_STEP, _own_figures(step), strict=True))
+            norms = [step.norms] if index % stride == 0 or events or step.skipped else []
+            for measure, modules, values in (*norms, *health):
+                scalars.update(zip((names[measure][m] for m in modules), values, strict=True))
             summary = Summary()  # one for the whole step is many times quicker than `add_scalar`
-            for name, value in values.items():
+            for name, value in scalars.items():
                 if value is not None:
                     summary.value.add(tag=_encodable(name), simple_value=value)
-            writer.file_writer.add_summary(summary, row.step)
-            for kind in dict.fromkeys(event.kind for event in row.events):
-                text = "\n\n".join(event.report for event in row.events if event.kind == kind)
+            writer.file_writer.add_summary(summary, step.step)
+            for kind in dict.fromkeys(event.kind for event in events):
+                text = "\n\n".join(event.report for event in events if event.kind == kind)
                 # TensorBoard reads text as Markdown, in which an indented block stays as it is.
                 block = textwrap.indent(_encodable(text), "    ")
-                writer.add_text(_encodable(kind), block, row.step)
+                writer.add_text(_encodable(kind), block, step.step)
 
 
-def _names(history: History) -> tuple[list[str], list[str]]:
-    norms = [metric_name("grad_norm", module) for module in history.modules]
-    return norms, [metric_name(*name) for name in history.figures]
+def _names(run: LoggedRun) -> dict[str, list[str]]:
+    return {
+        measure: [metric_name(measure, module) for module in modules]
+        for measure, modules in run.modules.items()
+    }
 
 
-def _rows(history: History, progress: Progress) -> Iterator[Row]:
-    if not history.steps:
+def _own_figures(step: LoggedStep) -> tuple[float | None, ...]:
+    return step.loss, step.norm, step.clip, int(step.skipped)
+
+
+def _rows(
+    run: LoggedRun, progress: Progress
+) -> Iterator[tuple[LoggedStep, list[ByModule], list[LoggedEvent]]]:
+    """Each step, with its health figures and its events."""
+    if not run.steps:
         return
-    timeline = Timeline(history)
-    health: dict[int, list[Health]] = defaultdict(list)
-    events: dict[int, list[LoggedFault]] = defaultdict(list)
-    for record in history.health:
-        health[timeline.entry_of(record)].append(record)
-    for event in (*history.alerts, *history.faults):
-        events[timeline.entry_of(event)].append(event)
-    blocks = iter(history.blocks)
-    block = next(blocks, None)
-    for index, step in enumerate(history.steps):
-        if block is not None and index >= block.first + len(block.norms):
-            block = next(blocks, None)
-            progress(index, len(history.steps))
-        norms: Iterator[tuple[int, float]] = iter(())
-        if block is not None and index >= block.first:
-            norms = zip(block.modules, block.norms[index - block.first].tolist(), strict=True)
-        loss = history.loss[index] if history.has_loss[index] else None
-        own = loss, history.norm[index], history.clip[index], history.skipped[index]
-        yield Row(step, own, norms, health.get(index, []), events.get(index, []))
+    timeline = Timeline(run)
+    health: dict[int, list[ByModule]] = defaultdict(list)
+    events: dict[int, list[LoggedEvent]] = defaultdict(list)
+    for record in run.health:
+        health[timeline.index_of(record)] += record.figures
+    for event in run.events:
+        events[timeline.index_of(event)].append(event)
+    for index, step in enumerate(run.steps):
+        progress(index, len(run.steps))
+        yield step, health.get(index, []), events.get(index, [])
 
 
 def _on_one_line(report: str) -> str:

@@ -22,7 +22,7 @@ def path_of_rank(path: str, rank: int) -> str:
 
 
 def metric_name(measure: str, module: str) -> str:
-    """The outermost module's own name is empty."""
+    """The outermost module has an empty name, and is called "root" here."""
     return f"{measure}/{module or 'root'}"
 
 
@@ -57,7 +57,7 @@ def fault(fault: Fault) -> str:
 
 
 def health(number: int, figures: Mapping[tuple[str, str], float]) -> str:
-    """`figures` are finite, and stand under their measure and module."""
+    """`figures` are finite, and their keys are a measure and a module."""
     by_measure: dict[str, dict[str, float]] = {}
     for (measure, module), value in figures.items():
         by_measure.setdefault(measure, {})[module] = float(f"{value:.4g}")

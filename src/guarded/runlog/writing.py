@@ -1,4 +1,4 @@
-"""Write a run log from a background thread."""
+"""Write run logs. The training loop puts records in a queue, and one thread takes them to disk."""
 
 import atexit
 import codecs
@@ -6,10 +6,13 @@ import contextlib
 import errno
 import logging
 import os
+import queue
 import re
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from guarded import terminating
@@ -22,8 +25,7 @@ log = logging.getLogger("guarded")
 _INTERVAL = 1.0  # seconds between writes, and so the most that a killed process loses
 _PATIENCE = 2.0  # a disk that takes longer over one write is taken to hang
 _LAST_PATIENCE = 30.0  # the same, for a flush
-_CAPACITY = 200_000  # numbers waiting to be written: about 7 MB
-_COST_OF_A_STEP = 12  # in numbers, beside its norms
+_CAPACITY = 4096  # records waiting to be written
 # The start of a run, or a step, for a log whose first lines were cut away.
 _OUR_LINE = re.compile(
     rb'^\{"type": ?"(start", ?"format": ?"guarded\.runlog"|step", ?"step":.*"clip":.*"norms":)',
@@ -31,22 +33,10 @@ _OUR_LINE = re.compile(
 )
 
 
-class _Step(NamedTuple):
-    number: int
-    loss: float | None
-    norm: float
-    clip: float
-    skipped: bool
-    modules: tuple[str, ...]
-    norms: tuple[float, ...]
-
-
-class _Health(NamedTuple):
-    number: int
-    figures: Mapping[tuple[str, str], float]
-
-
-_Entry = _Step | _Health | str
+class _Queued(NamedTuple):
+    run_log: "RunLog"
+    line: Callable[[], str]  # formatting is left to the writer's thread
+    modules: tuple[str, ...] | None = None  # the names for a step's norms
 
 
 class RunLog:
@@ -62,20 +52,16 @@ class RunLog:
         self.path = lines.path_of_rank(os.path.abspath(os.path.expanduser(path)), self._rank)
         if os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(path):
             raise ValueError(f"run_log must be a file, but {os.fspath(path)!r} is a folder")
-        self._changed = threading.Condition()
-        self._waiting: list[_Entry] = []
-        self._load = 0
-        self._lost = 0
-        self._writer: threading.Thread | None = None  # runs only while there is something to write
-        self._hurry = self._hangs = self._closed = self._failing = self._displaced = False
-        self._started = False
-        self._modules: tuple[str, ...] | None = None
+        self.dropped = 0  # records that found the queue full; only the training loop adds to it
+        self._dropped_told = 0  # how many of those a `lost` record has counted
+        self._unwritten = 0  # records whose write has failed since the last good one
+        self._started = self._failing = self._displaced = False
+        self._modules: tuple[str, ...] | None = None  # as the file last named them
+        flush_all()
         for other in list(_logs):
-            if other.path == self.path:
-                other.flush()
-                other._displaced = True
+            other._displaced |= other.path == self.path
         _prepare(self.path)
-        self._write([])
+        self.write([])
         _logs.add(self)
         opened.append(self.path)
         terminating.listen()
@@ -92,105 +78,43 @@ class RunLog:
         norms: Sequence[float],
     ) -> None:
         terminating.listen()  # the script may have set a handler since
-        entry = _Step(step, loss, norm, clip, skipped, modules, tuple(norms))
-        self._add(entry, _COST_OF_A_STEP + len(norms))
-
-    def fault(self, fault: Fault) -> None:
-        line = lines.fault(fault)
-        self._add(line, len(line) // 32, hurry=True)
+        line = partial(lines.step, step, loss, norm, clip, skipped, tuple(norms))
+        _writer.put(_Queued(self, line, modules))
 
     def health(self, step: int, figures: Mapping[tuple[str, str], float]) -> None:
-        self._add(_Health(step, figures), _COST_OF_A_STEP + 4 * len(figures))
+        _writer.put(_Queued(self, partial(lines.health, step, figures)))
+
+    def fault(self, fault: Fault) -> None:
+        _writer.put(_Queued(self, partial(lines.fault, fault)), urgent=True)
 
     def alert(self, fields: Mapping[str, Any], report: str) -> None:
-        line = lines.alert(fields, report, self._rank)
-        self._add(line, len(line) // 32, hurry=True)
+        _writer.put(_Queued(self, partial(lines.alert, fields, report, self._rank)), urgent=True)
 
     def flush(self) -> None:
         """Wait until everything so far is in the file."""
-        with self._changed:
-            self._wait_for_writer(_LAST_PATIENCE)
+        flush_all()
 
-    def close(self) -> None:
-        """Flush. Anything that comes later, as from another exit handler, is written at once."""
-        self.flush()
-        self._closed = True
-
-    def _add(self, entry: _Entry, cost: int, hurry: bool = False) -> None:
-        with self._changed:
-            if self._load >= _CAPACITY and not self._hangs:
-                self._wait_for_writer(_PATIENCE)
-            # When the disk hangs, faults get the room that steps are refused.
-            if self._load >= (2 * _CAPACITY if isinstance(entry, str) else _CAPACITY):
-                self._lost += 1
-                return
-            self._waiting.append(entry)
-            self._load += cost
-            if not self._hurry and (hurry or self._load > _CAPACITY // 2):
-                self._hurry = True
-                self._changed.notify_all()
-            if self._writer is not None or self._start_writer():
-                return
-        self._write(self._take())
-
-    def _start_writer(self) -> bool:
-        if self._closed:
-            return False
-        writer = threading.Thread(target=self._keep_writing, name="guarded run log", daemon=True)
+    def write(self, records: Sequence[_Queued]) -> None:
+        dropped = self.dropped
         try:
-            writer.start()
-        except RuntimeError:  # the interpreter is shutting down
-            return False
-        self._writer = writer
-        return True
-
-    def _wait_for_writer(self, seconds: float) -> None:
-        if self._writer is not None:
-            self._hurry = True
-            self._changed.notify_all()
-            self._hangs = not self._changed.wait_for(lambda: self._writer is None, seconds)
-
-    def _keep_writing(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._hurry, _INTERVAL)
-            self._write(self._take())
-            with self._changed:
-                self._hangs = False
-                if not self._waiting:
-                    self._writer, self._hurry = None, False
-                    self._changed.notify_all()
-                    return
-
-    def _take(self) -> list[_Entry]:
-        with self._changed:
-            entries, self._waiting, self._load = self._waiting, [], 0
-        return entries
-
-    def _write(self, entries: list[_Entry]) -> None:
-        if self._displaced:
-            self._move_aside()
-        with self._changed:
-            lost, self._lost = self._lost, 0
-        try:
-            self._append(entries, lost)
+            if self._displaced:
+                self._move_aside()
+            self._append(records, lost=self._unwritten + dropped - self._dropped_told)
         except Exception as error:
-            self._modules = None
-            with self._changed:
-                self._lost += lost + len(entries)
             if not self._failing:
                 log.warning("cannot write the run log %s (%s); training goes on", self.path, error)
-            self._failing = True
+            self._failing, self._modules = True, None
+            self._unwritten += len(records)
         else:
             self._started, self._failing = True, False
+            self._unwritten, self._dropped_told = 0, dropped
 
-    def _append(self, entries: list[_Entry], lost: int) -> None:
+    def _append(self, records: Sequence[_Queued], lost: int) -> None:
         # Opened for each write, so that a log that was moved or deleted starts again.
         with open(self.path, "a+b", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            text = []
             if not _is_a_log(file):  # another file has been put in its place
                 raise ValueError("it is not a run log")
+            size, text = os.fstat(file.fileno()).st_size, []
             if size:
                 file.seek(size - 1)
                 text += [] if file.read(1) == b"\n" else ["\n"]
@@ -198,7 +122,11 @@ class RunLog:
                 text.append(lines.start(self._rank))
                 self._modules = None
             text += [lines.lost(lost)] if lost else []
-            text += map(self._lines_of, entries)
+            for _, line, modules in records:
+                if modules is not None and modules != self._modules:
+                    text.append(lines.modules(modules))
+                    self._modules = modules
+                text.append(line())
             rest = memoryview("".join(text).encode())
             try:
                 while rest:
@@ -207,16 +135,6 @@ class RunLog:
                 with contextlib.suppress(OSError):
                     file.truncate(size)  # leave no half line
                 raise
-
-    def _lines_of(self, entry: _Entry) -> str:
-        if isinstance(entry, str):
-            return entry
-        if isinstance(entry, _Health):
-            return lines.health(*entry)
-        number, loss, norm, clip, skipped, modules, norms = entry
-        known, self._modules = modules is self._modules or modules == self._modules, modules
-        line = lines.step(number, loss, norm, clip, skipped, norms)
-        return line if known else lines.modules(modules) + line
 
     def _move_aside(self) -> None:
         """A newer optimizer has taken the path, and this one still steps. Keep the two apart."""
@@ -229,8 +147,79 @@ class RunLog:
         log.warning("two optimizers share the run log %s; the older uses %s", shared, self.path)
 
 
+class _Writer:
+    """The thread that writes all run logs of a process.
+
+    It uses `SimpleQueue`, which stays safe when the handler of SIGTERM interrupts a `put`.
+    """
+
+    def __init__(self) -> None:
+        self._records: queue.SimpleQueue[_Queued] = queue.SimpleQueue()
+        # Each asks for a write at once, and is set when that is done.
+        self._requests: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._hangs = self._exiting = False
+
+    def put(self, record: _Queued, urgent: bool = False) -> None:
+        if self._records.qsize() >= _CAPACITY and not self._hangs:
+            self.flush(_PATIENCE)
+        # When the disk hangs, faults and alerts get room that steps are refused.
+        if self._records.qsize() >= (2 * _CAPACITY if urgent else _CAPACITY):
+            record.run_log.dropped += 1
+            return
+        self._records.put(record)
+        if self._thread is None:
+            self._start()
+        if self._exiting and not self._hangs:
+            self.flush(_LAST_PATIENCE)
+        elif urgent or self._records.qsize() == _CAPACITY // 2:
+            self._requests.put(threading.Event())
+
+    def flush(self, seconds: float) -> None:
+        if self._thread is None:
+            self._write_records()
+        else:
+            self._requests.put(done := threading.Event())
+            self._hangs = not done.wait(seconds)
+
+    def close(self) -> None:
+        """Flush now, and after each record that a later exit handler adds."""
+        self._exiting = True
+        self.flush(_LAST_PATIENCE)
+
+    def _start(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="guarded run log", daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:  # the interpreter is shutting down, so `flush` writes by itself
+            self._thread = None
+
+    def _run(self) -> None:
+        while True:
+            try:
+                request = self._requests.get(timeout=_INTERVAL)
+            except queue.Empty:
+                request = threading.Event()
+            self._write_records()
+            self._hangs = False
+            request.set()
+
+    def _write_records(self) -> None:
+        by_log = defaultdict(list)
+        for _ in range(self._records.qsize()):
+            record = self._records.get()
+            by_log[record.run_log].append(record)
+        for run_log, records in by_log.items():
+            run_log.write(records)
+
+
+_writer = _Writer()
 _logs: "weakref.WeakSet[RunLog]" = weakref.WeakSet()
 opened: list[str] = []  # the path of each log that this process has written to
+
+
+def flush_all() -> None:
+    _writer.flush(_LAST_PATIENCE)
 
 
 def _prepare(path: str) -> None:
@@ -265,26 +254,13 @@ def _is_a_log(file: BinaryIO) -> bool:
     return lines.start(0).encode().startswith(head)
 
 
-def flush_all() -> None:
-    for run_log in list(_logs):
-        run_log.flush()
+def _leave_to_the_parent() -> None:
+    """A forked child has no writer's thread, and must not write again what its parent will."""
+    global _writer
+    _writer = _Writer()
 
 
 terminating.flushes.append(flush_all)
-
-
-@atexit.register
-def _close_all() -> None:
-    for run_log in list(_logs):
-        run_log.close()
-
-
-def _leave_to_the_parent() -> None:
-    """A forked child has no writer, and must not write again what its parent will."""
-    for run_log in list(_logs):
-        run_log._changed = threading.Condition()
-        run_log._waiting, run_log._load, run_log._writer = [], 0, None
-
-
+atexit.register(lambda: _writer.close())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_to_the_parent)
