@@ -1,13 +1,13 @@
-"""The `guarded` command. Each file here that has an `add_command` is one subcommand."""
+"""The `guarded` command."""
 
 import argparse
-import importlib
 import importlib.metadata
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import Any
+
+from guarded.cli import bench, replay, report, run
 
 _STATUS = """exit status:
   0    success
@@ -51,10 +51,8 @@ def _parser() -> argparse.ArgumentParser:
         sentence = f"{summary[0].upper()}{summary[1:]}."
         return commands.add_parser(name, help=summary, description=sentence, **style, **more)
 
-    for found in pkgutil.iter_modules(__path__):
-        module = importlib.import_module(f"{__name__}.{found.name}")
-        if hasattr(module, "add_command"):
-            module.add_command(command)
+    for module in (run, replay, report, bench):
+        module.add_command(command)
     return parser
 
 

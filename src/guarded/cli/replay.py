@@ -18,10 +18,11 @@ def add_command(command: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument("file", metavar="FILE", help="a .guarded file from a fault folder")
     parser.add_argument("--json", action="store_true", help="print the fault as JSON")
     parser.add_argument("-q", "--quiet", action="store_true", help="show no progress")
-    parser.set_defaults(main=lambda given: replay(given.file, given.json, given.quiet))
+    parser.set_defaults(main=_replay)
 
 
-def replay(path: str, as_json: bool, quiet: bool) -> int:
+def _replay(given: argparse.Namespace) -> int:
+    path, quiet = given.file, given.quiet
     with progress(f"reading {path}", quiet) as report:
         saved = open_fault(path, report)
     try:
@@ -32,7 +33,7 @@ def replay(path: str, as_json: bool, quiet: bool) -> int:
     else:
         same = not saved.fault.exact or _blame(fault) == _blame(saved.fault)
         problem = "" if same else f"the replay blames another place than the run did: {saved.fault}"
-    if as_json:
+    if given.json:
         print(json.dumps({"reproduced": not problem, "fault": fault.to_dict()}), flush=True)
     else:
         print(_printable(str(fault)), flush=True)
@@ -46,6 +47,6 @@ def _blame(fault: Fault) -> object:
 
 
 def _printable(text: str) -> str:
-    """Text from a file must not steer the terminal, nor fail in its encoding."""
+    """Replaces control characters, and those that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     return _CONTROL.sub("?", text).encode(encoding, "backslashreplace").decode(encoding)

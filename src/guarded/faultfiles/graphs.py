@@ -33,7 +33,7 @@ def nodes_to_record(gm: GraphModule) -> list[Node]:
     calls = [node for node in gm.graph.nodes if node.op.startswith("call_")]
     found = {node for node in calls if not _is_portable(node)}
     drawing = set(filter(_draws, calls))
-    if found & drawing:  # the others would draw from the wrong place in the stream
+    if found & drawing:  # to skip one draw would shift the random stream of the rest
         found |= drawing
     return [node for node in calls if node in found]
 
@@ -124,7 +124,7 @@ def _encode_meta(meta: dict[str, Any]) -> dict[str, Any]:
     if meta.get("original_aten") is not None:
         entry["original_aten"] = operators.name_for(meta["original_aten"])
     sources = meta.get("from_node")
-    while sources:  # the oldest is the name that Dynamo gave
+    while sources:  # back to the first name, which Dynamo gave
         entry["from_node"], sources = sources[0].name, sources[0].from_node
     if meta.get("custom"):
         entry["custom"] = list(map(str, meta["custom"]))

@@ -28,7 +28,7 @@ class SavedFault:
     """What `load_fault` returns. `fault` is the fault as the training run reported it."""
 
     fault: Fault
-    _record: records.Saved | Culprit | str = dataclasses.field(repr=False)  # or why there is none
+    _record: records.Saved | Culprit | str = dataclasses.field(repr=False)  # str: why it is absent
     _torch: str = dataclasses.field(repr=False)
     _path: str = dataclasses.field(default="the file", repr=False)
 
@@ -66,12 +66,13 @@ class SavedFault:
         if not origin.replays:
             saved_by = "" if self._torch == torch.__version__ else f" (torch {self._torch})"
             raise NotReproduced(f"the saved fault{saved_by} did not recur: {origin.caveat}")
-        if found.phase == self.fault.phase == "outside":  # that code is not in the file
+        if found.phase == self.fault.phase == "outside":  # eager code is not in the file
             return self.fault, list(origin.inputs)
         if isinstance(origin.sites[0].node.target, Recorded):
             note = "the results of this operator were stored in the file, not computed again"
             found = dataclasses.replace(found, note=note)
-        if "replayed" in dict(self.fault.details):  # the file has those later weights too
+        # The run replayed with weights that a later step had updated, and the file holds those.
+        if "replayed" in dict(self.fault.details):
             found = dataclasses.replace(found, seen=advice.as_replayed(found.seen))
         fields = "step", "microbatch", "rank", "source_lines", "samples"
         kept = {name: getattr(self.fault, name) for name in fields}

@@ -44,7 +44,7 @@ class Saved:
 def encode(
     faulty: Entry, sink: Sink, replays: Mapping[Record, Replay], tensors: TensorTable
 ) -> dict[str, Any]:
-    """Every run that blame may look at, but inputs only for those that it had to replay."""
+    """Holds every run that blame may look at, and the inputs of those that it replayed."""
     runs = _runs_around(faulty)
     numbers = {run: number for number, run in enumerate(runs)}
     steps = list(dict.fromkeys(run.step for run in runs))
@@ -95,8 +95,8 @@ def encode(
         )
     for run, entry in zip(runs, entries, strict=True):
         leaves = [*(run.forward or run).state, *faulty.upstream]
-        entry["excused"] = [tensors.find(leaf) for leaf in leaves if id(leaf) in faulty.judged]
-        entry["excused"] = [number for number in entry["excused"] if number is not None]
+        judged = (tensors.find(leaf) for leaf in leaves if id(leaf) in faulty.judged)
+        entry["excused"] = [number for number in judged if number is not None]
     return {
         "graphs": programs,
         "runs": entries,
@@ -111,7 +111,7 @@ def encode(
 def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Saved:
     model = outline.Outline(entry["names"], tensors)
     programs = [_decode_program(program, tensors) for program in entry["graphs"]]
-    steps = [Step(0, 0, []) for _ in entry["steps"]]
+    steps = [Step(number=0, thread=0, records=[]) for _ in entry["steps"]]
     contexts = [EagerNode("CompiledFunctionBackward") for _ in entry["runs"]]
     passed: dict[int, Tensor] = {}
     runs: dict[int, Record] = {}
@@ -129,19 +129,19 @@ def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Saved:
 
     forwards_first = sorted(enumerate(entry["runs"]), key=lambda run: run[1]["forward"] is not None)
     for number, fields in forwards_first:
-        call = Call(steps[fields["step"]], weakref.ref(model))
+        call = Call(step=steps[fields["step"]], root=weakref.ref(model))
         call.outputs[0] = [None if n is None else reference(n) for n in fields["outputs"]]
         call.losses, call.finals = {0: fields["losses"]}, {0: fields["finals"]}
         caller = fields["caller"]
         runs[number] = Record(
-            programs[fields["graph"]],
-            call,
-            _decode_readings(fields["readings"]),
-            _decode_kept(fields["kept"], tensors),
-            None if fields["forward"] is None else runs[fields["forward"]],
+            program=programs[fields["graph"]],
+            call=call,
+            readings=_decode_readings(fields["readings"]),
+            memory=_decode_kept(fields["kept"], tensors),
+            forward=None if fields["forward"] is None else runs[fields["forward"]],
             state=[None if n is None else tensors[n] for n in fields["state"]],
             links={
-                index: Link(reference(n), grad_fn(maker), from_caller)
+                index: Link(tensor=reference(n), grad_fn=grad_fn(maker), from_caller=from_caller)
                 for index, n, from_caller, maker in fields["links"]
             },
             module=None if caller is None else weakref.ref(model.callers[caller][1]),
@@ -154,7 +154,8 @@ def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Saved:
     for step, members in zip(steps, entry["steps"], strict=True):
         step.records.extend(weakref.ref(runs[number]) for number in members)
     last = runs[entry["sink"][0]]
-    faulty = Entry([runs[n] for n in entry["batch"]], last.program.backward, entry["trains"])
+    batch = [runs[number] for number in entry["batch"]]
+    faulty = Entry(records=batch, backward=last.program.backward, trains=entry["trains"])
     faulty.upstream, faulty.spoilt = list(spoilt.values()), frozenset(spoilt)
     faulty.judged = frozenset(judged)
     probe, reading = list(last.probed())[entry["sink"][1]]
@@ -207,7 +208,7 @@ def _decode_readings(entry: Any) -> Readings | None:
 
 
 def _encode_kept(kept: Kept | None, tensors: TensorTable) -> dict[str, Any]:
-    """What another device drew is stored with the nodes that drew it."""
+    """Only the CPU's random state is saved. For other devices, the drawn values are stored."""
     assert kept is not None
     state = (kept.random_states or {}).get(torch.device("cpu"))
     return {
@@ -261,10 +262,10 @@ def _decode_program(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Program
         saved=[nodes[name] for name in entry["saved"]],
     )
     return Program(
-        gm,
-        signature,
-        [Probe(name, Role(role), subject) for name, role, subject in entry["probes"]],
-        Options(inner=entry["inner"]),
+        gm=gm,
+        signature=signature,
+        probes=[Probe(name, Role(role), subject) for name, role, subject in entry["probes"]],
+        options=Options(inner=entry["inner"]),
         backward=entry["backward"],
         trains=entry["trains"],
         arguments=[Argument(*fields) for fields in entry["sources"]],

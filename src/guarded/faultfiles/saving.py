@@ -25,7 +25,6 @@ from guarded.records.record import Sink
 
 log = logging.getLogger("guarded")
 
-_TOO_OLD = "it holds one operator, which takes a newer torch-guarded to replay"
 _ABANDONED_AFTER = 3600  # seconds without a write, for the partial file of a killed process
 
 
@@ -72,8 +71,7 @@ def _write_whole(path: Path, header: dict[str, Any], entry: Entry, sink: Sink) -
     run, probe, _ = sink
     tensors = TensorTable()
     if entry.culprit is not None:
-        # Releases that know only "record" show the report, and this reason.
-        body = {"culprit": culprits.encode(entry.culprit, tensors), "not_replayable": _TOO_OLD}
+        body = {"culprit": culprits.encode(entry.culprit, tensors)}
     else:
         origin = faults.find_origin(entry, run, probe)
         if not origin.replays:
@@ -85,7 +83,7 @@ def _write_whole(path: Path, header: dict[str, Any], entry: Entry, sink: Sink) -
     size = tensors.size + len(manifest) + 200 * (len(tensors.entries) + 2)
     if size > run.program.options.max_fault_bytes:
         raise Unsavable(f"a replay needs {size:,} bytes; raise max_fault_bytes")
-    if 2 * size > shutil.disk_usage(path.parent).free:  # the next checkpoint matters more
+    if 2 * size > shutil.disk_usage(path.parent).free:  # leave room for the next checkpoint
         raise Unsavable(f"a replay needs {size:,} bytes, over half of what is free on the disk")
     container.write(path, manifest, tensors.members())
 

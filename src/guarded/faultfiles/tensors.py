@@ -60,7 +60,7 @@ class TensorTable:
         if not plain or tensor.layout is not torch.strided or tensor.is_quantized:
             raise Unsavable(f"an input is a {type(tensor).__name__} with layout {tensor.layout}")
         number = self.mention(tensor)
-        # Only the elements that it shows: a batch may be a view of a whole data set.
+        # Store the view's own elements, not its storage: a batch may be a view of a whole data set.
         order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
         once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
         stored = tensor.detach()[once].permute(order)
