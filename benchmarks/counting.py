@@ -1,5 +1,6 @@
 """What a step costs besides time: memory, host reads and kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +13,21 @@ from benchmarks.workloads import Workload
 from guarded.measuring import memory
 from guarded.testing import held_back
 
+_LATE_BY = 2  # steps
 _WAITS = ("cudaStreamSynchronize", "cudaEventSynchronize")
 _NO_KERNEL = ("empty", "empty_like", "empty_strided", "detach", "item", "is_nonzero", "result_type")
 
 
 def peak_bytes(step: Callable[[], Any], workload: Workload, device: str, late: bool = False) -> int:
+    """`late` holds the verdicts of a CPU back. Those of a GPU are late by nature."""
     guarded.reset()  # what earlier steps left behind must not count as freed by these
-    return memory.peak_bytes(step, workload.model, workload.inputs, device, late)
+    measure = functools.partial(
+        memory.peak_bytes, model=workload.model, held=workload.inputs, device=device
+    )
+    if not late:
+        return measure(step)
+    with held_back(_LATE_BY) as clock:
+        return measure(lambda: (step(), clock.tick()))
 
 
 def release_memory(device: str) -> None:
@@ -45,7 +54,7 @@ def reads_and_kernels(step: Callable[[], Any], device: str, generated: int) -> d
             "kernels": sum(not e.is_user_annotation for e in on_device),
             "graphs": sum(e.name.startswith("cudaGraphLaunch") for e in events),
         }
-    with held_back(memory.LATE_BY) as clock, profile(activities=[ProfilerActivity.CPU]) as recorded:
+    with held_back(_LATE_BY) as clock, profile(activities=[ProfilerActivity.CPU]) as recorded:
         step()
     guarded.check()
     events = recorded.events()

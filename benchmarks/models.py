@@ -117,6 +117,16 @@ class Dense(nn.Module):
         return x + torch.tanh(self.linear(x))
 
 
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(self.up(self.norm(x)).relu())
+
+
 class Stack(nn.Module):
     def __init__(self, layer: type[Gate | Dense], layers: int, width: int) -> None:
         super().__init__()

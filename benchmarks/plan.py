@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from benchmarks.job import Job
-from benchmarks.sections import compile, fault, host, memory, protect, scaling, steps
+from benchmarks.sections import compile, fault, host, late, memory, protect, scaling, steps
 from benchmarks.workloads import WORKLOADS
 
 # In the order in which they run, the most important first.
@@ -17,6 +17,7 @@ SECTIONS = {
     "captured": protect.run,
     "routes": protect.run,
     "host": host.run,
+    "late": late.run,
     "memory": memory.run,
     "fault": fault.run,
     "scaling": scaling.run,
@@ -79,6 +80,7 @@ def _of_section(
         **dict.fromkeys(("protect", "default", "blocks"), (trained, ())),
         "captured": (trained if template.device == "cuda" else [], ()),
         "host": (list(host.GRAPH_CALLS), host.VARIANTS),
+        "late": (list(late.WORKLOADS) if template.device == "cpu" else [], late.VARIANTS),
         "memory": (models, memory.VARIANTS),
         "fault": (["gpt"], fault.VARIANTS),
         "scaling": (["layers", "parameters", "nodes"], scaling.VARIANTS),

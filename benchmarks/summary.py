@@ -37,6 +37,7 @@ def headlines(results: Results) -> Iterator[Row]:
             ("guard alone, by blocks", "blocks", "guard", "ratio", max, 1.02),
             ("whole protected step, captured", "captured", "protected", "ratio", max, 1.01),
             ("host µs per graph call", "host", "standard", "per_call_us", max, 20),
+            ("a step that is all host work, worst", "late", "standard", "ratio", max, 1.20),
             ("peak memory, worst", "steps", "standard", "peak", max, 1.02),
             ("peak memory, verdicts held back", "steps", "standard", "peak_late", max, 1.02),
             ("peak memory, by blocks", "memory", "standard", "peak", max, 1.02),

@@ -15,6 +15,7 @@ _TITLES = {
     "captured": "The same with fused AdamW and the whole step in one CUDA graph",
     "routes": "Each optimizer alone, over clip_grad_norm_ + its bare step",
     "host": "Added host time",
+    "late": "Steps that are all host work, with late verdicts, over plain",
     "memory": "Peak memory with blocks compiled one by one",
     "fault": "From the start of a faulty step to its report",
     "scaling": "Added time at ten times the size",

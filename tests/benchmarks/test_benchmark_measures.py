@@ -10,6 +10,7 @@ import torch
 import guarded
 from benchmarks import counting, plan, variants, workloads
 from benchmarks.job import Job, Line
+from benchmarks.sections import late
 from guarded.measuring import timing
 
 TINY = Job("steps", "mlp", tuple(variants.VARIANTS), size="tiny", inner="aot_eager")
@@ -148,6 +149,13 @@ def test_memory_by_blocks(monkeypatch):
 def test_host_time_counts_two_graph_calls_in_training(monkeypatch):
     row = run_section("host", "training", monkeypatch)["standard"]
     assert row["per_call_us"] == [value / 2 for value in row["added_us"]]
+
+
+@pytest.mark.parametrize("workload", late.WORKLOADS)
+def test_steps_that_are_all_host_work(workload, monkeypatch):
+    rows = run_section("late", workload, monkeypatch)
+    assert rows["plain"]["ratio"] == [1, 1, 1]
+    assert (rows["standard"]["pairs"], rows["standard"]["verified"]) == (timing.LEAST_ROUNDS, True)
 
 
 def test_faults_are_timed_to_an_exact_report(monkeypatch):

@@ -21,14 +21,14 @@ from guarded.options import name_of
 from guarded.runtime import coverage, steps
 
 _MAX_NORM = 1e-3  # so that every step is clipped: a CPU saves work on one that is not
-_LEARNING_RATE = 1e-7  # a real one would fit the one batch, and bring denormal gradients
+_LEARNING_RATE = 1e-7  # a real one would overfit the batch, and tiny gradients are slow
 _BETWEEN_LINES = 2.0  # seconds
 _SHORT_MS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Of one side of a benchmark."""
+    """What one side of a benchmark, plain or guarded, costs."""
 
     step_ms: float  # the median
     peak_bytes: int | None  # None under CUDA graphs, whose pool both sides share
@@ -123,7 +123,7 @@ def measure(
     seconds: float,
     quiet: bool,
 ) -> Benchmark:
-    _require_sense(given, optimizer, backend, seconds)
+    _check_arguments(given, optimizer, backend, seconds)
     device, compiler = given.device, backend.options.inner
     if compiler == "inductor" and mode not in (None, *(modes := inner.inductor_modes())):
         raise ValueError(f"mode must be one of {', '.join(modes)}, not {mode!r}")
@@ -148,12 +148,12 @@ def measure(
         say("running the model once, uncompiled")
         overwrites = given.copied().overwrites()
         trial = (given := dataclasses.replace(given, overwrites_inputs=overwrites)).copied()
-        say("starting the compiler")  # or the first side would pay for that
+        say("starting the compiler")  # on a tiny model, so that neither side's time includes it
         tiny = Trial(nn.Linear(2, 1, device=device), (torch.ones(2, 2, device=device),), {}, None)
         tiny.model.train(given.trains)
         tiny.stepper(torch.compile(tiny.model, backend=backend))()
         sides: list[_Side] = []
-        # The second side reuses the kernels that the two share. That must not flatter the guard.
+        # The second side to compile reuses shared kernels, so the guarded side goes first.
         for name, chosen in (("guarded", backend), ("plain", compiler)):
             say(f"compiling, {name}")
             if optimizer is not None and sides:  # each optimizer needs parameters of its own
@@ -179,7 +179,7 @@ def measure(
     return Benchmark(ratio, (low, high), pairs, mean, plain, ours, seen, setting)
 
 
-def _require_sense(trial: Trial, optimizer: Any, backend: Any, seconds: Any) -> None:
+def _check_arguments(trial: Trial, optimizer: Any, backend: Any, seconds: Any) -> None:
     if not isinstance(backend, Backend):
         raise TypeError(f"backend must come from guarded.backend(...), not be {backend!r}")
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:

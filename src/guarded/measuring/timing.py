@@ -63,7 +63,7 @@ def seconds_per_step(contender: Contender, steps: int, device: str) -> float:
             for _ in range(steps):
                 step()
             seconds = time.perf_counter() - began
-    check()  # a false alarm is this contender's failure, not the next one's
+    check()  # now, so that a fault is not raised in the next contender's turn
     return seconds / steps
 
 

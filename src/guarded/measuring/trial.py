@@ -42,7 +42,7 @@ class Trial:
 
     @contextlib.contextmanager
     def left_as_it_is(self) -> Iterator[None]:
-        """A function that a copy shares, such as the loss, may still lead to the original."""
+        """Restores the original, which a closure such as the loss can reach even from a copy."""
         with Journal() as journal:
             for module in self.model.modules():
                 journal.note_object(module)
@@ -54,7 +54,7 @@ class Trial:
             yield
 
     def overwrites(self) -> bool:
-        """Whether a step changes its inputs. Wrong ones fail here, with torch's own error."""
+        """Whether a step changes its inputs. Wrong inputs fail here, with torch's own error."""
         given = [t for t in tensors_in([self.args, self.kwargs]) if not t.is_inference()]
         versions = list(map(version_of, given))
         self.stepper(self.model)()
@@ -64,7 +64,7 @@ class Trial:
         model = frames.uncompiled(self.model)
         for name, module in model.named_modules():
             is_replaced = isinstance(vars(module).get("forward"), types.FunctionType)
-            if is_replaced and not is_compiled_wrapper(module):  # a copy of that wraps anew
+            if is_replaced and not is_compiled_wrapper(module):  # that one wraps its copy
                 raise ValueError(
                     f"the forward of {name or 'the model'} has been replaced by a function, which "
                     "would lead a copy back to your weights; call benchmark before you compile"
@@ -115,7 +115,7 @@ def _can_be_written(buffer: Tensor) -> bool:
 
 
 def _own_loss(output: Any) -> Tensor:
-    """The model's loss if it returns one. Else any number that all of its results count in."""
+    """The model's loss if it returns one, or else the sum of the means of its results."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     results = [t for t in tensors_in([output if own is None else own]) if t.requires_grad]
     if not results:
