@@ -41,7 +41,7 @@ def test_the_host_memory_of_a_verdict_is_used_again_only_once_it_has_been_read()
     with held_back(1) as clock:
         first, second = (Verdict(torch.full((3,), value)) for value in (1.0, 2.0))
         clock.tick()
-        assert first.arrived()
+        assert first.values() == [1, 1, 1]
         third = Verdict(torch.full((3,), 3.0))
     assert third._host is first._host
     assert [verdict.values()[0] for verdict in (first, second, third)] == [1, 2, 3]

@@ -250,7 +250,7 @@ def test_training_goes_on_after_a_caught_fault(delivery):
         optimizer.step()
     guarded.check()
     assert (model.weight < 1).all()
-    assert fault_of(lambda: function(BAD).backward()).step == 4
+    assert fault_of(lambda: function(BAD).backward()).step == 3
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -274,7 +274,7 @@ def test_an_error_between_two_graphs_leaves_the_guard_on(delivery, error):
 
 def test_a_call_whose_end_was_interrupted_does_not_swallow_later_ones():
     def interrupt(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "_end_call":
+        if event == "call" and frame.f_code.co_name == "_end_compiled_call":
             raise KeyboardInterrupt  # which also takes this profiler off
 
     log = compiled(lambda x: x.log())

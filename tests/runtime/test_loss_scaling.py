@@ -5,6 +5,7 @@ from torch import nn
 
 import guarded
 from guarded.records.history import PATIENCE
+from guarded.runtime import core
 
 
 class Half(nn.Module):
@@ -23,6 +24,48 @@ def step(model, weight=1.0, scale=1.0):
     (model(torch.ones(2, 4), torch.tensor(weight)) * scale).backward()
 
 
+@pytest.fixture
+def scaler():
+    """One that is in use somewhere, and that never lowers its scale."""
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    yield scaler
+    core.runtime.scalers.clear()
+
+
+def test_float16_alone_is_no_sign_of_a_scaler(delivery):
+    core.runtime.scalers.clear()
+    torch.amp.GradScaler("cpu", enabled=False).scale(torch.ones(()))
+    fault = fault_of(lambda: step(compiled(Half()), weight=0.0))
+    assert (fault.phase, fault.op, fault.step) == ("backward", "sqrt", 0)
+
+
+def test_a_protected_step_in_float16_is_reported_unless_a_scaler_steps_it(delivery, scaler):
+    model = Half()
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
+    step(compiled(model), weight=0.0)
+    optimizer.step()
+    guarded.check()
+    assert optimizer.last_fault.op == "sqrt"
+
+
+def test_the_steps_that_a_scaler_leaves_out_are_counted(delivery):
+    model = compiled(Half())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+
+    def train():
+        for weight in (1.0, 1.0, 1.0, -1.0):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(2, 4), torch.tensor(weight))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    fault = fault_of(train)
+    assert scaler.get_scale() < 2.0**22
+    assert (fault.step, fault.microbatch) == (3, 0)
+
+
 def test_a_scaler_cures_overflow_with_no_alarm(delivery):
     model = compiled(Half())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -36,7 +79,7 @@ def test_a_scaler_cures_overflow_with_no_alarm(delivery):
     assert scaler.get_scale() < 2.0**20
 
 
-def test_bad_gradients_become_a_fault_when_they_outlast_the_scaler(delivery):
+def test_bad_gradients_become_a_fault_when_they_outlast_the_scaler(delivery, scaler):
     model = compiled(Half())
     for _ in range(PATIENCE):
         step(model, weight=0.0)
@@ -45,7 +88,7 @@ def test_bad_gradients_become_a_fault_when_they_outlast_the_scaler(delivery):
     assert (fault.phase, fault.op, fault.step) == ("backward", "sqrt", PATIENCE)
 
 
-def test_a_good_step_starts_the_count_again(delivery):
+def test_a_good_step_starts_the_count_again(delivery, scaler):
     faults = []
     model = compiled(Half(), on_fault=faults.append)
     for weight in ([0.0] * PATIENCE + [1.0]) * 2:
@@ -54,7 +97,7 @@ def test_a_good_step_starts_the_count_again(delivery):
     assert faults == []
 
 
-def test_micro_batches_count_as_one_step(delivery):
+def test_micro_batches_count_as_one_step(delivery, scaler):
     faults = []
     model = compiled(Half(), on_fault=faults.append)
     for _ in range(PATIENCE):
@@ -68,12 +111,12 @@ def test_micro_batches_count_as_one_step(delivery):
     assert len(faults) == 1
 
 
-def test_a_forward_fault_is_a_fault_at_once(delivery):
+def test_a_forward_fault_is_a_fault_at_once(delivery, scaler):
     fault = fault_of(lambda: step(compiled(Half()), weight=-1.0))
     assert (fault.phase, fault.step) == ("forward", 0)
 
 
-def test_a_forward_fault_under_an_eager_loss_is_a_fault_at_once(delivery):
+def test_a_forward_fault_under_an_eager_loss_is_a_fault_at_once(delivery, scaler):
     weight = torch.ones(2, dtype=torch.float16, requires_grad=True)
     function = compiled(lambda x: (x * weight).exp())
     fault = fault_of(lambda: function(torch.full((2,), 20.0).half()).sum().backward())
@@ -88,14 +131,14 @@ def test_a_forward_fault_under_an_eager_loss_is_a_fault_at_once(delivery):
         (torch.bfloat16, True, True),
     ],
 )
-def test_the_option_overrides_what_the_dtype_suggests(delivery, dtype, setting, excused):
+def test_the_option_overrides_what_the_dtype_suggests(delivery, scaler, dtype, setting, excused):
     faults = []
     step(compiled(Half(dtype), loss_scaling=setting, on_fault=faults.append), weight=0.0)
     guarded.check()
     assert len(faults) == (0 if excused else 1)
 
 
-def test_two_models_that_share_a_graph_have_a_count_each(delivery):
+def test_two_models_that_share_a_graph_have_a_count_each(delivery, scaler):
     faults = []
     backend = guarded.backend(inner="aot_eager", on_fault=faults.append)
     sick, well = (torch.compile(Half(), backend=backend) for _ in range(2))
@@ -106,7 +149,7 @@ def test_two_models_that_share_a_graph_have_a_count_each(delivery):
     assert [(fault.op, fault.step) for fault in faults] == [("sqrt", 2 * PATIENCE)]
 
 
-def test_reset_starts_the_count_again(delivery):
+def test_reset_starts_the_count_again(delivery, scaler):
     model = compiled(Half())
     for _ in range(2):
         for _ in range(PATIENCE):

@@ -1,5 +1,7 @@
 """Without `protect`, too, a fault has the step and the micro-batch of the user's loop."""
 
+import gc
+
 import pytest
 import torch
 from support import compiled
@@ -42,8 +44,42 @@ def test_with_accumulation_and_evaluation(bad, wanted, to_none, delivery):
     assert numbers(bad, to_none=to_none) == wanted
 
 
-def test_with_a_fused_optimizer():
-    assert numbers((3, "1"), make=lambda p, lr: torch.optim.AdamW(p, lr, fused=True)) == (3, 1)
+@pytest.mark.parametrize("to_none", [True, False])
+def test_with_a_fused_optimizer_and_a_frozen_heap(to_none):
+    def make(parameters, lr):
+        optimizer = torch.optim.AdamW(parameters, lr, fused=True)
+        gc.freeze()
+        return optimizer
+
+    try:
+        assert numbers((3, "1"), make=make, to_none=to_none) == (3, 1)
+    finally:
+        gc.unfreeze()
+
+
+def test_with_a_compiled_optimizer():
+    def make(parameters, lr):
+        optimizer = torch.optim.SGD(parameters, lr)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        return optimizer
+
+    assert numbers((3, "1"), make=make) == (3, 1)
+
+
+def test_each_of_two_optimizers_has_its_own_count(delivery):
+    faults, maker, critic = [], nn.Linear(4, 4), nn.Linear(4, 1)
+    of_maker, of_critic = (torch.optim.SGD(m.parameters()) for m in (maker, critic))
+    make, judge = (compiled(m, on_fault=faults.append) for m in (maker, critic))
+    for step in range(8):
+        of_critic.zero_grad()
+        judge(torch.full((2, 4), torch.nan if step == 7 else 1.0)).mean().backward()
+        of_critic.step()
+        if step % 3 == 0:
+            of_maker.zero_grad()
+            judge(make(torch.ones(2, 4))).mean().backward()
+            of_maker.step()
+    guarded.check()
+    assert (faults[0].step, faults[0].microbatch) == (7, 0)
 
 
 @pytest.mark.parametrize("protected", [False, True])

@@ -143,7 +143,7 @@ class Stepper:
             given = (in_gradients, scale, found)
             scaling = Scaling(True, *(s if s is None else as_scalar(s) for s in given))
         else:
-            is_told = any(claim.entry.scaled for claim in claims)
+            is_told = any(claim.entry.records[0].program.options.loss_scaling for claim in claims)
             scaling = Scaling(is_told if scaler is None else scaler.is_enabled())
         state, clipped_by = self.ledger.keeper.state, scaler_says.get("clipped_by")
         state.look()

@@ -25,14 +25,12 @@ def keep(program: Program, inputs: Sequence[Any], step: Step) -> Memory:
     limit = program.options.replay_bytes
     if limit == 0:
         return []
-    if (
-        program.backward
-    ):  # its other inputs were saved by the forward, whose replay makes them again
-        held: list[Any] = [None] * len(inputs)
-        for index in program.varying:
-            held[index] = inputs[index]
-    else:
-        held = list(inputs)
+    # A backward's other inputs were saved by the forward, and its replay makes them again.
+    held: list[Any] = [None] * len(inputs) if program.backward else list(inputs)
+    for index in program.varying:
+        value = inputs[index]
+        # Its autograd history may come to hold the record that holds it.
+        held[index] = value.data if getattr(value, "requires_grad", False) else value
     size = program.varying_bytes
     kept = Kept(held, _measure(held, program.varying) if size is None else size)
     if program.random_devices:
