@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from guarded.passes.building import Builder, aten, prims
+from guarded.passes.graphs import right_after
 from guarded.passes.readings import widest_dtype
 from guarded.passes.reductions import Request, build_readings
 
@@ -39,9 +40,9 @@ class Canaries:
     backend: str
     spoilt: Sequence[Tensor]
     clean: Sequence[Tensor]
-    planted: Sequence[float]  # behind each of the last readings of the verdict
-    readings: int  # with those of the canaries
-    runs: int = 0  # that have been as they should
+    planted: Sequence[float]  # the bad value behind each canary's reading; these end the verdict
+    readings: int  # the length of the verdict, with the canaries
+    runs: int = 0  # in which the canaries were read correctly
 
     @property
     def inputs(self) -> Sequence[Tensor]:
@@ -114,7 +115,7 @@ def _make_portable(builder: Builder, node: Node) -> None:
         node.args, node.kwargs = node.args[:1], {"dtype": node.args[1]}
     elif node.target is aten.amax.default:  # a maximum may lose a NaN; a sum does not
         users = list(node.users)
-        with builder.after(node):
+        with right_after(node):
             total = builder.call(aten.sum.dim_IntList, *node.args)
             peak = builder.call(
                 aten.where.self, builder.call(aten.isnan.default, total), total, node

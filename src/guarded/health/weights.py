@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from guarded.compiler import private
-from guarded.passes.readings import real_elements, stored
+from guarded.passes.readings import in_memory_order, real_elements, stored
 from guarded.runtime.norms import norms_of
 
 # A copy of all weights could be what runs a job out of memory, so of each only so many are kept.
@@ -50,10 +50,7 @@ def _is_readable(parameter: Tensor) -> bool:
 
 
 def _flat(parameter: Tensor) -> Tensor:
-    elements = real_elements(parameter)
-    if not elements.is_contiguous():  # as under channels_last, where this order needs no copy
-        elements = elements.permute(sorted(range(elements.dim()), key=elements.stride)[::-1])
-    return elements.reshape(-1)
+    return in_memory_order(real_elements(parameter)).reshape(-1)
 
 
 def _spread(flat: Tensor) -> tuple[Tensor, float]:

@@ -1,6 +1,5 @@
 """The ways in which an update makes a NaN from finite gradients, and the search for one."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,7 +20,6 @@ LEAST_FLOAT16 = 2.0**-25  # anything smaller rounds to 0
 LEAST_SCALE = 2.0**-40  # float16 gradients are all 0 long before, and soon 1 / scale overflows
 
 Names = Callable[[], dict[int, str]]
-_Norms = list[tuple[list[int], Tensor]]  # by device: the places of some tensors, and their norms
 
 
 def norm_limit(optimizers: Sequence[Optimizer]) -> float | None:
@@ -46,7 +44,8 @@ def scale_has_decayed(name: str, scale: float) -> Finding:
 
 def infinite_among(weights: Sequence[Tensor]) -> set[int]:
     known = list(filter(_can_be_read, weights))
-    return {id(w) for w, norm in zip(known, _read(_norms(known)), strict=True) if math.isinf(norm)}
+    pairs = zip(known, _norms(known).cpu().tolist(), strict=True)
+    return {id(weight) for weight, norm in pairs if math.isinf(norm)}
 
 
 class Search:
@@ -54,7 +53,7 @@ class Search:
 
     def __init__(self) -> None:
         self.versions: list[int] = []  # of the parameters, as the last update left them
-        self._start: tuple[list[int], _Norms] | None = None
+        self._start: tuple[list[int], Tensor] | None = None  # the ids and norms of the weights
 
     def note_start(self, parameters: Sequence[Tensor]) -> None:
         """A weight may hold an Inf on purpose, as a learnt bias with a mask in it does."""
@@ -67,14 +66,14 @@ class Search:
         places = [place for optimizer in optimizers for place in _places(optimizer)]
         tensors = [tensor for *_, tensor in places]
         finish_all_streams(main_device(tensors))
-        ids, at_start = self._start or ([], [])
-        start = dict(zip(ids, _read(at_start), strict=True))
+        ids, at_start = self._start or ([], _norms([]))
+        start = dict(zip(ids, at_start.cpu().tolist(), strict=True))
         pairs = zip(parameters, self.versions, strict=False)
         updated = {
             id(parameter) for parameter, version in pairs if version_of(parameter) == version
         }
         for (optimizer, group, parameter, key, _), norm in zip(
-            places, _read(_norms(tensors)), strict=True
+            places, _norms(tensors).cpu().tolist(), strict=True
         ):
             before = start.get(id(parameter), math.inf)
             if math.isfinite(norm) or (key is None and math.isinf(norm) and math.isinf(before)):
@@ -100,7 +99,7 @@ class Search:
 
 
 def _places(optimizer: Optimizer) -> Iterator[tuple[Optimizer, Any, Tensor, str | None, Tensor]]:
-    """State comes before its weight, which it spoils."""
+    """Each tensor to search. State comes before its weight, since bad state spoils the weight."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             for key, value in (*optimizer.state.get(parameter, {}).items(), (None, parameter)):
@@ -114,23 +113,15 @@ def _can_be_read(tensor: Tensor) -> bool:
     return is_known and can_be_non_finite(tensor) and not tensor.is_meta
 
 
-def _norms(tensors: Sequence[Tensor]) -> _Norms:
-    places: dict[torch.device, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        places.setdefault(tensor.device, []).append(index)
-    return [
-        (some, norms_of([stored(tensors[index]) for index in some], 2, device))
-        for device, some in places.items()
-    ]
-
-
-def _read(norms: _Norms) -> list[float]:
-    pairs = (zip(places, values.cpu().tolist(), strict=True) for places, values in norms)
-    return [value for _, value in sorted(itertools.chain(*pairs))]
+def _norms(tensors: Sequence[Tensor]) -> Tensor:
+    return norms_of(list(map(stored, tensors)), 2, main_device(tensors))
 
 
 def _can_make_nan(optimizer: Optimizer, group: Any, parameter: Tensor) -> bool:
-    """In a weight whose state is finite. A write through `.data` leaves no other trace."""
+    """Whether this update can put a NaN in a weight while its state stays finite.
+
+    If not, the user wrote that NaN through `.data`, which no version counter shows.
+    """
     is_plain = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
     is_safe = group.get("eps") != 0 and parameter.dtype is not torch.float16
     return not (is_plain and is_safe and math.isfinite(group["lr"]))

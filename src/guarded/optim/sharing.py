@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from guarded.passes.readings import widest_dtype
-from guarded.runtime.norms import norm_of
+from guarded.passes.readings import norm_of, widest_dtype
 
-CLAIMS = 3  # from weak to strong: it has bad gradients; made them; made a bad forward value
+# What a rank can claim, from weak to strong: that it has bad gradients, that they were born on it,
+# and that a bad forward value was born on it. The strongest claim gets the blame.
+CLAIMS = 3
 
 # A claim is a power of 4, higher for a stronger one, so the largest survives both SUM and MAX.
 # Each float64 has room for this many.

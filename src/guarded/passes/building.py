@@ -1,8 +1,7 @@
 """Add ATen nodes to a graph, together with their fake values."""
 
-import contextlib
+import dataclasses
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,24 +13,16 @@ from guarded.compiler import private
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
+@dataclasses.dataclass
 class Builder:
-    def __init__(self, graph: Graph, fake_mode: Any) -> None:
-        self.graph, self.fake_mode = graph, fake_mode
+    graph: Graph
+    fake_mode: Any
 
     def call(self, op: Any, *args: Any) -> Node:
         node = self.graph.call_function(op, args)
         with self.fake_mode:
             node.meta["val"] = op(*map_arg(args, lambda arg: arg.meta["val"]))
         return node
-
-    @contextlib.contextmanager
-    def after(self, node: Node) -> Iterator[None]:
-        """Read a value at once, so that no probe keeps it alive."""
-        following = node.next
-        while following.op == "placeholder":
-            following = following.next
-        with self.graph.inserting_before(following):
-            yield
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         same = node.meta["val"].dtype is dtype

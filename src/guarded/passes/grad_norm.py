@@ -52,6 +52,4 @@ def add_grad_norm(gm: GraphModule, outputs: Sequence[int] | None = None) -> Pass
 
 
 def total_norm(norms: Tensor) -> Tensor:
-    total = readings.norm(norms)
-    assert total is not None
-    return total
+    return readings.norm_of(norms, 2)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def output_nodes(graph: Graph) -> list[Node]:
 
 
 def seeds(graph: Graph) -> list[Node]:
-    """The ones that autograd makes to start a backward. Only it spells out the memory format."""
+    """The tensors of ones that start a backward. Only autograd gives them a `memory_format`."""
     return [
         node
         for node in graph.nodes
@@ -151,6 +152,14 @@ def _updates(graph: Graph) -> Iterator[tuple[int, Node]]:
 def sources(graph: Graph) -> list[Node]:
     """The placeholders, then the attributes that the graph reads."""
     return [*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")]
+
+
+def right_after(node: Node) -> AbstractContextManager[None]:
+    """Insert nodes as early as they can read `node`, so that they do not keep its value alive."""
+    following = node.next
+    while following.op == "placeholder":
+        following = following.next
+    return node.graph.inserting_before(following)
 
 
 def call(graph: Graph, function: Any, *args: Any) -> Node:

@@ -10,7 +10,13 @@ from torch.fx.passes.infra.pass_base import PassResult
 from guarded.compiler.private import pytree
 from guarded.options import Level
 from guarded.passes import readings
-from guarded.passes.graphs import append_output, call, require_graph_module, traced_ends
+from guarded.passes.graphs import (
+    append_output,
+    call,
+    require_graph_module,
+    right_after,
+    traced_ends,
+)
 from guarded.passes.operators import UNKNOWN, rule_of
 from guarded.passes.plan import Probe, Role, plan_probes
 from guarded.passes.reductions import Request, build_readings
@@ -71,10 +77,7 @@ def insert_portable(graph: Graph, probes: Sequence[Probe]) -> Node:
         node = nodes[probe.node]
         # In-place operators may change a result or a buffer until the graph ends.
         at_end = probe.role in (Role.RESULT, Role.UPDATE, Role.GRADIENT)
-        following = graph.output_node() if at_end else node.next
-        while following.op == "placeholder":
-            following = following.next
-        with graph.inserting_before(following):
+        with graph.inserting_before(graph.output_node()) if at_end else right_after(node):
             read = readings.norm if probe.role is Role.GRADIENT else readings.peak
             if probe.role is Role.RESULT and rule_of(node) is UNKNOWN and "val" not in node.meta:
                 read = peak_within

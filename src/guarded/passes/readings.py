@@ -19,11 +19,6 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def shrink_factor(dtype: torch.dtype) -> float:
-    """A power of two that takes any finite value to where sums of its square cannot overflow."""
-    return 2.0 ** -(math.frexp(torch.finfo(dtype).max)[1] // 2 + 24)
-
-
 def stored(tensor: Tensor) -> Tensor:
     """The elements on this rank as a dense view. Not coalesced: on a GPU that would wait."""
     tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
@@ -34,16 +29,17 @@ def stored(tensor: Tensor) -> Tensor:
 
 def real_elements(tensor: Tensor) -> Tensor:
     """A dense real tensor with the same norm, and non-finite if `tensor` is."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):  # a DTensor: its shard, so that no collective runs
-        tensor = tensor.to_local()
-    if tensor.is_nested:
-        tensor = tensor.values()
-    elif tensor.layout is not torch.strided:
-        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    tensor = stored(tensor.detach().coalesce() if tensor.is_sparse else tensor)
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     return tensor.float() if tensor.element_size() == 1 else tensor
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """A view that can be flattened without a copy, also under channels_last."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def peak(value: Any) -> Tensor | None:
@@ -71,14 +67,26 @@ def norm(value: Any) -> Tensor | None:
     """The 2-norm, finite whenever the elements are."""
     if not isinstance(value, Tensor) or not can_be_non_finite(value):
         return None
-    value = real_elements(value)
-    wide: Tensor = value.to(widest_dtype(value.device))
-    plain = (wide * wide).sum().sqrt()
-    if wide.dtype != value.dtype and wide.dtype is torch.float64:
-        return plain
-    factor = shrink_factor(wide.dtype)
-    rescued = (wide * factor).square().sum().sqrt() / factor
-    return torch.where(plain.isinf(), rescued, plain)
+    return norm_of(real_elements(value), 2)
+
+
+def norm_of(tensor: Tensor, p: float) -> Tensor:
+    """The p-norm of a dense real tensor, from operators that compilers and lazy devices keep."""
+    wide = tensor.to(widest_dtype(tensor.device))
+    if p == 2 and tensor.dtype is not wide.dtype and wide.dtype is torch.float64:
+        return (wide * wide).sum().sqrt()
+    if not tensor.numel():
+        return wide.sum() + (math.inf if p < 0 else 0.0)  # what leaves a total as it is
+    if p == 0:
+        return (wide != 0).sum().to(wide.dtype)
+    sizes = wide.abs()
+    if p == 1:
+        return sizes.sum()
+    extreme = sizes.max() if p > 0 else sizes.min()
+    if math.isinf(p):
+        return extreme
+    unit = extreme.masked_fill(extreme / extreme != 1, 1)  # unless it is 0 or not finite
+    return (sizes / unit).pow(p).sum().pow(1 / p) * unit
 
 
 def pack(readings: Sequence[Tensor | None]) -> Tensor:

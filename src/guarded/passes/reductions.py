@@ -19,8 +19,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from guarded.passes.building import Builder, aten, prims
+from guarded.passes.graphs import right_after
 from guarded.passes.operators import Form, Risk, rule_of
-from guarded.passes.readings import norm, pack, shrink_factor, widest_dtype
+from guarded.passes.readings import norm, pack, widest_dtype
 from guarded.passes.values import behind_views, dtype_of, static_numel
 
 _SHORTEST_ROW = 128
@@ -59,14 +60,14 @@ def build_readings(
 
     `narrow` brings no float64 into a graph that probes none, for compilers that lack it.
     """
-    builder = _Readings(graph, requests[0].node.meta["val"].fake_mode)
-    builder.narrow = narrow and all(dtype_of(r.node) is not torch.float64 for r in requests)
+    narrow = narrow and all(dtype_of(request.node) is not torch.float64 for request in requests)
+    builder = _ReadingBuilder(graph, requests[0].node.meta["val"].fake_mode, narrow)
     devices = [request.node.meta["val"].device for request in requests]
     device = next((d for d in devices if d.type != "cpu"), devices[0])
     groups: dict[tuple[Any, ...], dict[int, Node]] = defaultdict(dict)
     for index, request in enumerate(requests):
         node = request.node if request.column else behind_views(request.node)
-        with builder.after(node):
+        with right_after(node):
             partial, is_squares = builder.partial(node, request)
         value = partial.meta["val"]
         shape = index if has_free_unbacked_symbols(value) else str(value.shape)
@@ -90,8 +91,9 @@ def _padded_length(node: Node) -> int | None:
     return next((length for length in _PADDED_LENGTHS if size <= length), None)
 
 
-class _Readings(Builder):
-    narrow = False
+@dataclasses.dataclass
+class _ReadingBuilder(Builder):
+    narrow: bool
 
     def widest(self, device: torch.device) -> torch.dtype:
         return torch.float32 if self.narrow else widest_dtype(device)
@@ -203,7 +205,7 @@ class _Readings(Builder):
 
     def _norm_without_headroom(self, node: Node) -> Node:
         """With no wider type to square in, sum a second time at a smaller scale."""
-        factor = shrink_factor(node.meta["val"].dtype)
+        factor = _shrink_factor(node.meta["val"].dtype)
         plain, small = (
             self.call(aten.sqrt.default, self.call(aten.sum.default, self._square(terms)))
             for terms in (node, self.call(aten.mul.Tensor, node, factor))
@@ -212,6 +214,11 @@ class _Readings(Builder):
         rescued = self.call(aten.div.Tensor, small, factor)
         found = self.call(aten.where.self, overflowed, rescued, plain)
         return self.call(aten.unsqueeze.default, found, 0)
+
+
+def _shrink_factor(dtype: torch.dtype) -> float:
+    """A power of two that takes any finite value to where sums of its square cannot overflow."""
+    return 2.0 ** -(math.frexp(torch.finfo(dtype).max)[1] // 2 + 24)
 
 
 def _is_read_whole(node: Node, request: Request) -> bool:

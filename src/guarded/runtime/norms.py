@@ -1,7 +1,6 @@
 """The norms of tensors on this rank: accurate, and finite whenever the elements are."""
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,13 +9,11 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from guarded.compiler import private
-from guarded.passes.readings import real_elements, widest_dtype
-from guarded.records.verdict import reads_at_once
+from guarded.passes.readings import in_memory_order, norm_of, real_elements, widest_dtype
 
 NARROW = {torch.float32, torch.bfloat16, torch.float16}
-_KIND = operator.attrgetter("device", "dtype", "layout")
-_SMALL = 2**16  # elements
 _ROW = 1024  # the CPU adds squares one after another, so longer rows lose digits
+_SMALL = 4 * _ROW  # up to this many elements, a copy in float64 costs less than cutting rows
 _SMALLEST_SAFE_NORM = 1e-12  # below this, squares may have underflowed in float32
 
 
@@ -35,53 +32,21 @@ def norms_of(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tenso
         return torch.zeros(0, dtype=wide, device=device)
     if torch.compiler.is_compiling():
         return torch.stack([norm_of(_elements(t, p), p).to(device, wide) for t in tensors])
-    first = tensors[0]
-    if (
-        set(map(type, tensors)) == {Tensor}
-        and set(map(_KIND, tensors)) == {(device, first.dtype, torch.strided)}
-        and first.dtype in NARROW
-    ):
+    if _are_alike(tensors) and tensors[0].device == device:
         return _norms_of_alike(list(tensors), p).to(wide)
-    groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]]
-    groups = defaultdict(lambda: ([], []))
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
-        if (
-            type(tensor) is not Tensor
-            or tensor.dtype not in NARROW
-            or tensor.layout != torch.strided
-        ):
-            tensor = _elements(tensor, p)
-        indices, members = groups[tensor.device, tensor.dtype]
-        indices.append(index)
-        members.append(tensor)
+        elements = tensor if _is_plain(tensor) else _elements(tensor, p)
+        groups[elements.device, elements.dtype][index] = elements
     found = [
-        _norms_of_alike(members, p).to(device, wide, non_blocking=device.type != "cpu")
-        for _, members in groups.values()
+        _norms_of_alike(list(group.values()), p).to(device, wide, non_blocking=device.type != "cpu")
+        for group in groups.values()
     ]
     if len(found) == 1:
         return found[0]
-    places = [index for indices, _ in groups.values() for index in indices]
+    places = [index for group in groups.values() for index in group]
     by_place = dict(zip(places, torch.cat(found).unbind(), strict=True))
     return torch.stack([by_place[index] for index in range(len(tensors))])
-
-
-def norm_of(tensor: Tensor, p: float) -> Tensor:
-    """The p-norm of a dense real tensor, from operators that compilers and lazy devices keep."""
-    wide = tensor.to(widest_dtype(tensor.device))
-    if not tensor.numel():
-        return wide.sum() + (math.inf if p < 0 else 0.0)  # what leaves a total as it is
-    if p == 2 and tensor.dtype is not wide.dtype and wide.dtype is torch.float64:
-        return (wide * wide).sum().sqrt()
-    if p == 0:
-        return (wide != 0).sum().to(wide.dtype)
-    sizes = wide.abs()
-    if p == 1:
-        return sizes.sum()
-    extreme = sizes.max() if p > 0 else sizes.min()
-    if math.isinf(p):
-        return extreme
-    unit = extreme.masked_fill(extreme / extreme != 1, 1)  # unless it is 0 or not finite
-    return (sizes / unit).pow(p).sum().pow(1 / p) * unit
 
 
 def total_of(norms: Tensor, p: float, narrow: bool) -> Tensor:
@@ -93,6 +58,21 @@ def total_of(norms: Tensor, p: float, narrow: bool) -> Tensor:
 
 def are_narrow(tensors: Sequence[Tensor]) -> bool:
     return {tensor.dtype for tensor in tensors} <= NARROW
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.dtype in NARROW and tensor.layout is torch.strided
+
+
+def _are_alike(tensors: Sequence[Tensor]) -> bool:
+    """Plain, of one dtype and on one device, as the gradients of most models are."""
+    return (
+        _is_plain(tensors[0])
+        and len(set(map(type, tensors))) == 1
+        and len({tensor.dtype for tensor in tensors}) == 1
+        and len({tensor.layout for tensor in tensors}) == 1
+        and len(set(map(Tensor.get_device, tensors))) == 1  # twice as fast as `.device`
+    )
 
 
 def _elements(tensor: Tensor, p: float) -> Tensor:
@@ -107,13 +87,8 @@ def _elements(tensor: Tensor, p: float) -> Tensor:
 
 def _norms_of_alike(tensors: list[Tensor], p: float) -> Tensor:
     first = tensors[0]
-    # Under the test clock a CPU does as a GPU would, where that does not copy much.
-    as_on_a_gpu = first.is_cuda or (
-        first.is_cpu
-        and not reads_at_once(first.device)
-        and max(map(Tensor.numel, tensors)) <= _SMALL
-    )
-    if first.dtype in NARROW and as_on_a_gpu and p in (1, 2):
+    is_small = first.is_cpu and max(map(Tensor.numel, tensors)) <= _SMALL
+    if first.dtype in NARROW and (first.is_cuda or is_small) and p in (1, 2):
         return torch.stack(private.foreach_norm(tensors, p, dtype=torch.float64))
     if first.dtype in NARROW and first.is_cpu and p == 2:
         norms = _norms_by_rows(tensors)
@@ -133,9 +108,8 @@ def _norms_by_rows(tensors: list[Tensor]) -> Tensor:
 def _terms(tensor: Tensor) -> Tensor:
     """A short vector with the same norm."""
     size = tensor.numel()
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    if size <= 4 * _ROW:
+    tensor = in_memory_order(tensor)
+    if size <= _SMALL:
         return tensor if tensor.dim() == 1 else tensor.reshape(-1)
     if rest := size % _ROW:
         flat = tensor.reshape(-1)
