@@ -162,3 +162,17 @@ def test_lazy_device_is_never_read(p):
     assert "aten::_local_scalar_dense" in torch._lazy.metrics.counter_names()
     torch.testing.assert_close(parameters[1].grad.cpu(), gradients[1] / 2)
     guarded.check()
+
+
+@pytest.mark.parametrize("size", [64, 100_000])
+def test_the_test_clock_does_not_change_how_a_norm_is_taken(size):
+    def operators():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            guarded.grad_norm(parameters)
+        return [event.name for event in profile.events()]
+
+    parameters = holding(torch.randn(size), torch.randn(8))
+    at_once = operators()
+    with guarded.testing.held_back(2):
+        assert operators() == at_once
+    assert ("aten::_foreach_norm" in at_once) == (size == 64)

@@ -1,5 +1,6 @@
 """The ways in which an update makes a NaN from finite gradients, and the search for one."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ LEAST_FLOAT16 = 2.0**-25  # anything smaller rounds to 0
 LEAST_SCALE = 2.0**-40  # float16 gradients are all 0 long before, and soon 1 / scale overflows
 
 Names = Callable[[], dict[int, str]]
+_Norms = list[tuple[list[int], Tensor]]  # by device: the places of some tensors, and their norms
 
 
 def norm_limit(optimizers: Sequence[Optimizer]) -> float | None:
@@ -44,8 +46,7 @@ def scale_has_decayed(name: str, scale: float) -> Finding:
 
 def infinite_among(weights: Sequence[Tensor]) -> set[int]:
     known = list(filter(_can_be_read, weights))
-    pairs = zip(known, _norms(known).cpu().tolist(), strict=True)
-    return {id(weight) for weight, norm in pairs if math.isinf(norm)}
+    return {id(w) for w, norm in zip(known, _read(_norms(known)), strict=True) if math.isinf(norm)}
 
 
 class Search:
@@ -53,7 +54,7 @@ class Search:
 
     def __init__(self) -> None:
         self.versions: list[int] = []  # of the parameters, as the last update left them
-        self._start: tuple[list[int], Tensor] | None = None  # the ids and norms of the weights
+        self._start: tuple[list[int], _Norms] | None = None
 
     def note_start(self, parameters: Sequence[Tensor]) -> None:
         """A weight may hold an Inf on purpose, as a learnt bias with a mask in it does."""
@@ -66,14 +67,14 @@ class Search:
         places = [place for optimizer in optimizers for place in _places(optimizer)]
         tensors = [tensor for *_, tensor in places]
         finish_all_streams(main_device(tensors))
-        ids, at_start = self._start or ([], _norms([]))
-        start = dict(zip(ids, at_start.cpu().tolist(), strict=True))
+        ids, at_start = self._start or ([], [])
+        start = dict(zip(ids, _read(at_start), strict=True))
         pairs = zip(parameters, self.versions, strict=False)
         updated = {
             id(parameter) for parameter, version in pairs if version_of(parameter) == version
         }
         for (optimizer, group, parameter, key, _), norm in zip(
-            places, _norms(tensors).cpu().tolist(), strict=True
+            places, _read(_norms(tensors)), strict=True
         ):
             before = start.get(id(parameter), math.inf)
             if math.isfinite(norm) or (key is None and math.isinf(norm) and math.isinf(before)):
@@ -113,8 +114,20 @@ def _can_be_read(tensor: Tensor) -> bool:
     return is_known and can_be_non_finite(tensor) and not tensor.is_meta
 
 
-def _norms(tensors: Sequence[Tensor]) -> Tensor:
-    return norms_of(list(map(stored, tensors)), 2, main_device(tensors))
+def _norms(tensors: Sequence[Tensor]) -> _Norms:
+    """Kept apart by device, since a lazy device cannot gather the norms of CPU tensors."""
+    places: dict[torch.device, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        places.setdefault(tensor.device, []).append(index)
+    return [
+        (some, norms_of([stored(tensors[index]) for index in some], 2, device))
+        for device, some in places.items()
+    ]
+
+
+def _read(norms: _Norms) -> list[float]:
+    pairs = (zip(places, values.cpu().tolist(), strict=True) for places, values in norms)
+    return [value for _, value in sorted(itertools.chain(*pairs))]
 
 
 def _can_make_nan(optimizer: Optimizer, group: Any, parameter: Tensor) -> bool:
