@@ -107,11 +107,6 @@ class _StoredGraph(CompiledFxGraph):
 
 @functools.cache
 def _own_source() -> str:
-    """Of the code that decides what is probed and stored."""
-    package = Path(__file__).parent.parent
-    files = [
-        package / "backends/guard.py",
-        *package.glob("passes/*.py"),
-        *package.glob("compiler/*.py"),
-    ]
-    return _digest(b"".join(path.read_bytes() for path in sorted(files)))
+    """A hash of the package, since an entry depends on the code that chose and stored it."""
+    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return _digest(b"".join(path.read_bytes() for path in files))

@@ -23,7 +23,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import _disable_current_modes
 
-from guarded.compiler import inner, interfaces
+from guarded.compiler import inner
 from guarded.compiler.canary import NAME, ProbesLost, add_canaries
 from guarded.compiler.inner import Boxed, Hook
 from guarded.options import Compiler
@@ -42,20 +42,18 @@ def compile_with(
     arguments: dict[str, Any],
 ) -> Callable[..., Any]:
     """`arguments` are the `mode` and `options` of torch.compile, if the user gave any."""
-    # It records the very kernels of eager mode, and counts its inputs, so it gets no canaries.
+    # "cudagraphs" runs the kernels of eager mode, so it needs no canaries. It also counts its
+    # inputs, so it could not take any.
     only_records = isinstance(function, cudagraphs.CudagraphsBackend)
-    wrapped = False
 
     def compile_half(compiler: Compiler, backward: bool, half: GraphModule, inputs: Any) -> Boxed:
-        nonlocal wrapped
-        wrapped = True
         probed, added, record = hook.probe(half, backward)
         probed = GraphModule(probed, probed.graph)  # TorchScript cannot read torch's lazy subclass
         if added and not only_records:
             own = {node.name for node in half.graph.nodes}
-            return hook.wrap(record, _checked(compiler, name, probed, own, inputs), False)
+            return wrap(record, _checked(compiler, name, probed, own, inputs), False)
         compiled = compiler(probed, inputs)
-        return hook.wrap(record, functools.partial(call, compiled), only_records)
+        return wrap(record, functools.partial(call, compiled), only_records)
 
     def guarded_aot_autograd(fw_compiler: Compiler, **more: Any) -> AotAutograd:
         for key in ("bw_compiler", "inference_compiler"):
@@ -63,18 +61,17 @@ def compile_with(
             more[key] = functools.partial(compile_half, compiler, key == "bw_compiler")
         return AotAutograd(fw_compiler=functools.partial(compile_half, fw_compiler, False), **more)
 
-    with inner.tracing_every_time():
+    with (
+        inner.wrapping_graphs(hook, f"the graphs that {name} compiles") as wrap,
+        inner.tracing_every_time(),
+    ):
         if only_records:
             with replaced(cudagraphs, "aot_autograd", guarded_aot_autograd):
-                compiled = function(gm, list(example_inputs), **arguments)
-        elif isinstance(function, AotAutograd):
-            compiled = guarded_aot_autograd(**function.kwargs)(gm, example_inputs, **arguments)
-        else:
-            whole = functools.partial(_as_a_whole_graph, function, name, arguments)
-            compiled = guarded_aot_autograd(whole)(gm, example_inputs)
-    if not wrapped:
-        raise interfaces.unsupported(f"the graphs that {name} compiles")
-    return compiled
+                return function(gm, list(example_inputs), **arguments)
+        if isinstance(function, AotAutograd):
+            return guarded_aot_autograd(**function.kwargs)(gm, example_inputs, **arguments)
+        whole = functools.partial(_as_a_whole_graph, function, name, arguments)
+        return guarded_aot_autograd(whole)(gm, example_inputs)
 
 
 def _checked(

@@ -46,6 +46,21 @@ class Hook(Protocol):
         """All that `probe` depends on beside the graph, or None if it must see every graph."""
 
 
+@contextlib.contextmanager
+def wrapping_graphs(hook: Hook, what: str) -> Iterator[Callable[[Any, Boxed, bool], Boxed]]:
+    """Gives `hook.wrap`. If a compilation ends without calling it, the model would be unguarded."""
+    has_wrapped = False
+
+    def wrap(record: Any, compiled: Boxed, recycles_outputs: bool) -> Boxed:
+        nonlocal has_wrapped
+        has_wrapped = True
+        return hook.wrap(record, compiled, recycles_outputs)
+
+    yield wrap
+    if not has_wrapped:
+        raise interfaces.unsupported(what)
+
+
 def find(backend: str | Compiler) -> Compiler:
     """The function behind a name, as torch.compile would look it up."""
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
@@ -92,17 +107,14 @@ def compile_with_inductor(
     freezes = settings.get("freezing", config.freezing)
     caches = described is not None and not freezes and not functorch_config.bundled_autograd_cache
     key = cache.key_of(gm, described or "")
-    wrapped = False
 
-    def wrap(record: Any, compiled: Any, kwargs: dict[str, Any]) -> Any:
-        nonlocal wrapped
-        wrapped = True
+    def wrap_lowered(record: Any, compiled: Any, kwargs: dict[str, Any]) -> Any:
         recycles_outputs = bool(kwargs.get("cudagraphs"))  # off by now if the graph is unfit
         if not isinstance(compiled, CompiledFxGraph):
-            return hook.wrap(record, compiled, recycles_outputs)
+            return wrap(record, compiled, recycles_outputs)
         # Inductor goes on to ask this object how the graph was partitioned for CUDA graphs.
         assert compiled.current_callable is not None
-        compiled.current_callable = hook.wrap(record, compiled.current_callable, recycles_outputs)
+        compiled.current_callable = wrap(record, compiled.current_callable, recycles_outputs)
         return compiled
 
     def inner_compile(part: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -115,38 +127,31 @@ def compile_with_inductor(
                 compiled = _lower(probed, added, inputs, kwargs)
         if isinstance(compiled, CompiledFxGraph):
             cache.store(compiled, key if caches else None, record)
-        return wrap(record, compiled, kwargs)
+        return wrap_lowered(record, compiled, kwargs)
 
-    with cache.keyed(gm, key, wrap), _autograd_cache(caches), keeping_descriptions():
-        compiled: Any = compile_fx(
-            gm, example_inputs, inner_compile=inner_compile, config_patches=settings
-        )
-    if not wrapped:
-        raise interfaces.unsupported("the graphs that Inductor compiles")
-    return compiled  # type: ignore[no-any-return]
+    with (
+        wrapping_graphs(hook, "the graphs that Inductor compiles") as wrap,
+        cache.keyed(gm, key, wrap_lowered),
+        _autograd_cache(caches),
+        keeping_descriptions(),
+    ):
+        return compile_fx(gm, example_inputs, inner_compile=inner_compile, config_patches=settings)  # type: ignore[return-value]
 
 
 def compile_with_aot_eager(
     gm: GraphModule, example_inputs: Sequence[Any], hook: Hook
 ) -> Callable[..., Any]:
-    wrapped = False
-
     def compile_part(backward: bool, part: GraphModule, inputs: Sequence[Any]) -> Boxed:
-        nonlocal wrapped
-        wrapped = True
         probed, added, record = hook.probe(part, backward)
-        return hook.wrap(record, run_as_is(probed, added), False)
+        return wrap(record, run_as_is(probed, added), False)
 
-    with tracing_every_time():
-        compiled = aot_eager(
+    with wrapping_graphs(hook, "the graphs that AOTAutograd makes") as wrap, tracing_every_time():
+        return aot_eager(
             gm,
             list(example_inputs),
             fw_compiler=functools.partial(compile_part, False),
             bw_compiler=functools.partial(compile_part, True),
         )
-    if not wrapped:
-        raise interfaces.unsupported("the graphs that AOTAutograd makes")
-    return compiled
 
 
 @contextlib.contextmanager
