@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import gc
 import math
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint
 from torch.utils.checkpoint import create_selective_checkpoint_contexts as selective
 
 import guarded
-from guarded.health import sampling
+from guarded.health import sampling, weights
+from guarded.optim import explaining
 from guarded.testing import held_back
 
 
@@ -306,3 +310,50 @@ def test_the_loss_is_the_result_of_that_name():
     model = nn.Linear(1, 1)
     function = compiled(lambda: {"aux": model.bias.sum() * 0, "loss": model.bias.sum() * 0 + 7})
     assert metrics_after(model, lambda: function()["loss"])["loss"] == 7
+
+
+def test_a_step_works_out_no_figure_until_metrics_are_asked_for(monkeypatch):
+    model = nn.Linear(2, 1)
+    forward = compiled(lambda x: model(x).sum())
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model)
+    for _ in range(4):  # past the early samples
+        step(forward, optimizer, torch.ones(2))
+    mean_loss, by_module = mock.Mock(wraps=explaining.mean_loss), mock.Mock(wraps=weights.by_module)
+    monkeypatch.setattr(explaining, "mean_loss", mean_loss)
+    monkeypatch.setattr(weights, "by_module", by_module)
+    loss = step(forward, optimizer, torch.ones(2))
+    assert (mean_loss.call_count, by_module.call_count) == (0, 0)
+    assert optimizer.metrics()["loss"] == loss.item()
+    assert (mean_loss.call_count, by_module.call_count) == (1, 1)
+
+
+def test_nothing_of_a_step_is_kept_for_metrics_after_the_next():
+    model = nn.Linear(2, 1)
+    forward = compiled(lambda x: model(x).sum())
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
+    inputs = []
+    for _ in range(3):
+        x = torch.ones(2, requires_grad=True)
+        inputs.append(weakref.ref(x))
+        step(forward, optimizer, x)
+    gc.collect()
+    assert [reference() for reference in inputs[:2]] == [None, None]
+
+
+def test_an_optimizer_from_before_a_reset_still_gets_its_first_sample():
+    model = nn.Sequential(nn.Linear(2, 2))
+    forward, optimizer = compiled(model), guarded.protect(torch.optim.SGD(model.parameters()))
+    guarded.reset()
+    step(lambda x: forward(x).sum(), optimizer, torch.ones(2))
+    assert "activation/0" in optimizer.metrics()
+
+
+def test_a_graph_that_is_compiled_between_samples_has_its_exp_input_at_once(monkeypatch):
+    monkeypatch.setattr(sampling, "sampler", sampling.Sampler())  # it has seen no such graph
+    weight = nn.Parameter(torch.full((2,), 3.0))
+    plain, gauged = compiled(lambda x: (x * weight).sum()), compiled(lambda x: (x * weight).exp())
+    optimizer = guarded.protect(torch.optim.SGD([weight], lr=0.0))
+    for _ in range(4):
+        step(plain, optimizer, torch.ones(2))
+    step(lambda x: gauged(x).sum(), optimizer, torch.ones(2))
+    assert of("exp_input", optimizer.metrics()) == pytest.approx({"root": 3.0})

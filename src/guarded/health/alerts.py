@@ -54,13 +54,16 @@ def quoted(module: str) -> str:
 
 
 class Limit(NamedTuple):
-    """A healthy model grows fast from small values, so the further off, the more it takes."""
+    """When a figure gives an alert.
+
+    A healthy model grows fast from small values, so far from the limit only a steep rise counts.
+    """
 
     value: float
     watched: float  # above this, a trend counts if it reaches the limit within `_SOON` steps
     near: float  # above this, within `horizon` steps
     horizon: int  # 0 for a figure that is only sampled, where no trend is drawn
-    close: float  # above this, it counts to have risen at all
+    close: float  # above this, any clear growth since the start counts
     meaning: str  # with a place for the value
     cure: str
 
@@ -106,7 +109,7 @@ class Series:
         self.start: list[tuple[int, float]] = []  # its first three values
 
     def add(self, step: int, value: float) -> None:
-        """A module may have one gauge that is probed, and another whose sample comes later."""
+        """A step may come twice, from a probe and from a later sample. The larger value stays."""
         if not self.recent or self.recent[-1][0] < step:
             self.recent.append((step, value))
             if len(self.start) < 3:

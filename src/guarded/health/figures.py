@@ -6,13 +6,11 @@ import linecache
 import logging
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from guarded.blame import names, places
-from guarded.blame.names import resolver
 from guarded.fault import short_path
 from guarded.health.alerts import Alert, Series, Trend, limit_of, quoted
 from guarded.passes.gauges import Gauge, Measure, modules_around
@@ -34,10 +32,11 @@ class Dial:
     name: Name
     series: Series
     is_headroom: bool
-    is_judged: bool
+    is_judged: bool  # it can give an alert
     source: str  # the line of its first gauge
-    only_sums: bool = True  # as the residual stream does, which grows with each layer before it
-    logged: float = 0.0
+    # Its gauges are all sums, as in a residual stream, so it grows with each layer before it.
+    only_sums: bool = True
+    logged: float = 0.0  # the value that last went to the run log
 
     def figure(self) -> float:
         value = self.series.recent[-1][1]
@@ -46,16 +45,11 @@ class Dial:
         return self.series.limit.value / value if value else math.inf
 
 
-class Figure(NamedTuple):
-    step: int
-    value: float
-
-
 class Figures:
     def __init__(self) -> None:
         self.alerts: collections.deque[Alert] = collections.deque(maxlen=_MOST_ALERTS)
         self._dials: dict[tuple[Name, torch.dtype], Dial] = {}  # in the order of the forward
-        self._plain: dict[Name, Figure] = {}  # those with no limit
+        self._plain: dict[Name, tuple[int, float]] = {}  # step and value of those with no limit
         self._alerted: set[Name] = set()
 
     def restart(self) -> None:
@@ -66,7 +60,7 @@ class Figures:
 
     def dials_for(self, record: Record, gauges: Iterable[Gauge]) -> list[Dial | None]:
         """None for the result of a plain function, and where `ignore` covers the module."""
-        resolve, caller = resolver(record), names.caller_name(record)[0]
+        resolve, caller = names.resolver(record), names.caller_name(record)[0]
         found: list[Dial | None] = []
         for gauge in gauges:
             around = list(modules_around(gauge.source).values())[: gauge.depth]
@@ -83,7 +77,7 @@ class Figures:
                 key[0],
                 Series(limit_of(gauge.measure, gauge.dtype)),
                 is_headroom=gauge.measure is Measure.HEADROOM,
-                # In float16 and fp8 the headroom is judged, and in every step.
+                # An activation in float16 or fp8 gets its alerts from the headroom instead.
                 is_judged=gauge.measure is not Measure.ACTIVATION
                 or torch.finfo(gauge.dtype).max > 1e30,
                 source=_line_of(gauge.source),
@@ -92,25 +86,26 @@ class Figures:
         return self._dials[key]
 
     def note(self, step: int, figures: dict[Name, float]) -> None:
-        self._plain.update((name, Figure(step, value)) for name, value in figures.items())
+        self._plain.update((name, (step, value)) for name, value in figures.items())
 
     def turn(self, step: int, values: dict[Dial, float]) -> list[Alert]:
         """Take the finite values of a step. Returns the alerts that they give."""
-        watched = []
         for dial, value in values.items():
-            series = dial.series
-            series.add(step, value)
-            if value > series.limit.watched and dial.is_judged and dial.name not in self._alerted:
-                watched.append(dial)
+            dial.series.add(step, value)
         found: list[Alert] = []
-        for dial in watched:
-            if dial.name not in self._alerted and (trend := dial.series.danger()) is not None:
+        for dial, value in values.items():
+            is_watched = dial.is_judged and value > dial.series.limit.watched
+            if is_watched and dial.name not in self._alerted and (trend := dial.series.danger()):
                 found += self._alert(step, dial, trend)
         return found
 
+    def announce(self, alert: Alert) -> None:
+        self.alerts.append(alert)
+        log.warning("%s", alert)
+
     def newest(self, since: int) -> dict[Name, float]:
         """The figures from that step or later."""
-        found = {name: f.value for name, f in self._plain.items() if f.step >= since}
+        found = {name: value for name, (step, value) in self._plain.items() if step >= since}
         dials = [d for d in self._dials.values() if d.series.recent]
         return found | _worst(d for d in dials if d.series.recent[-1][0] >= since)
 
@@ -151,8 +146,7 @@ class Figures:
         rows += [*dial.series.describe(trend), *notes, ("cure", dial.series.limit.cure)]
         alert = Alert(dial.name[1], dial.name[0], step, dial.figure(), tuple(rows))
         self._alerted.add(dial.name)
-        self.alerts.append(alert)
-        log.warning("%s", alert)
+        self.announce(alert)
         return alert
 
 

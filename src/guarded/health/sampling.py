@@ -6,11 +6,12 @@ pays nothing.
 """
 
 import dataclasses
+import functools
 import math
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,9 +22,11 @@ from guarded.compiler.signature import Argument, Signature, is_from_aot_autograd
 from guarded.passes.gauges import Gauge, Measure, fused_attention, plan_gauges
 from guarded.passes.operators import Form, draws, name_of, rule_of
 from guarded.passes.plan import Role
+from guarded.passes.readings import in_memory_order
 from guarded.passes.values import behind_views, dtype_of
 from guarded.records.program import Program
 from guarded.records.record import Record
+from guarded.runtime.norms import main_device
 
 _MOST_SAMPLES = 4096  # of graphs, in one step
 _MOST_CALLS = 64  # of one graph for one module
@@ -31,33 +34,113 @@ _MOST_CALLS = 64  # of one graph for one module
 Key = tuple[int, object, int]  # tells apart the blocks that share a graph
 
 
-class Request:
+class Ranges(NamedTuple):
+    """The sample of one call of a graph."""
+
+    forward: int  # the number of the micro-batch
+    gauges: list[int]  # their places in the plan
+    ends: Tensor  # the lowest and the highest value of each
+
+
+class SampleRequest:
     """The wish of one optimizer for a sample of each graph that runs before its next step."""
 
     def __init__(self) -> None:
-        self.samples: dict[Key, list[Tensor]] = {}  # of each call, since a block may be shared
-        self.forwards: dict[Key, int] = {}  # the number of the one that they are from
-        requests.append(weakref.ref(self, requests.remove))  # it holds until it is dropped
+        self.samples: dict[Key, list[Ranges]] = {}  # of each call, since a block may be shared
 
     def wants(self, key: Key, record: Record) -> bool:
-        if key not in self.samples:
+        """Only the first micro-batch is sampled."""
+        if (calls := self.samples.get(key)) is None:
             return len(self.samples) < _MOST_SAMPLES
-        is_further_call = self.forwards[key] == record.step.number and not record.call.recomputes
-        return is_further_call and len(self.samples[key]) < _MOST_CALLS
+        is_further_call = calls[0].forward == record.step.number and not record.call.recomputes
+        return is_further_call and len(calls) < _MOST_CALLS
 
 
-requests: list["weakref.ref[Request]"] = []
-_plans: "weakref.WeakKeyDictionary[Program, Plan]" = weakref.WeakKeyDictionary()
+class Reader(NamedTuple):
+    gauges: list[int]  # the places in the plan of those that it reads
+    read: Callable[..., Tensor]  # from a forward's inputs and outputs to the ends of each range
 
 
 @dataclasses.dataclass
-class Plan:
+class GaugePlan:
+    """The gauges of one forward graph, and how each is read."""
+
+    gm: GraphModule
     gauges: list[Gauge]
     probed: dict[int, int]  # for the gauges that a probe reads in every step, its index
     weight: int | None  # an argument that differs between the blocks that share the graph
-    sampled: list[int] = dataclasses.field(default_factory=list)  # the gauges that `read` gives
-    read: Callable[..., Tensor] | None = None  # of the graph's inputs and outputs
-    is_built: bool = False
+
+    @functools.cached_property
+    def reader(self) -> Reader | None:
+        """For the gauges that no probe reads, if there are any."""
+        return _build_reader(self)
+
+    def key_of(self, record: Record) -> Key:
+        weight = None if self.weight is None else record.state[self.weight]
+        return record.program.key, record.module, id(weight)
+
+
+class Sampler:
+    """Knows the gauges of each graph, and takes the samples that optimizers have asked for.
+
+    It outlives `guarded.reset()`, as those graphs and optimizers do.
+    """
+
+    def __init__(self) -> None:
+        self.requests: list[weakref.ref[SampleRequest]] = []  # each holds until it is dropped
+        self._plans = weakref.WeakKeyDictionary[Program, GaugePlan]()
+        self._unplanned: list[weakref.ref[Program]] = []
+        self._has_probed_gauges = False
+
+    def add(self, program: Program) -> None:
+        """A graph has been compiled or loaded. It is planned only if a monitor asks."""
+        self._unplanned.append(weakref.ref(program))
+
+    def has_probed_gauges(self) -> bool:
+        """Whether any graph has one. If not, an ordinary step need not look at its records."""
+        while self._unplanned:
+            if (program := self._unplanned.pop()()) is not None:
+                self._has_probed_gauges |= bool(self.plan_of(program).probed)
+        return self._has_probed_gauges
+
+    def ask(self) -> SampleRequest:
+        request = SampleRequest()
+        self.requests.append(weakref.ref(request, self.requests.remove))
+        return request
+
+    def plan_of(self, program: Program) -> GaugePlan:
+        if (plan := self._plans.get(program)) is None:
+            plan = self._plans[program] = _plan(program)
+        return plan
+
+    def take(self, record: Record, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Serve the requests that want a sample of this graph."""
+        plan = self.plan_of(record.program)
+        key = plan.key_of(record)
+        alive = filter(None, [reference() for reference in self.requests.copy()])
+        unserved = [request for request in alive if request.wants(key, record)]
+        if not unserved or record.call.captured or dispatch.is_tracing():
+            return
+        try:
+            if (reader := plan.reader) is None:
+                return
+            with dispatch.unobserved():
+                ranges = Ranges(record.step.number, reader.gauges, reader.read(*inputs, *outputs))
+        except Exception as error:  # as when memory runs out: no figure is worth the end of a run
+            plan.reader = None
+            warnings.warn(
+                "guarded: one graph's activations and attention logits are missing from metrics(), "
+                f"since measuring them failed with {type(error).__name__}: {error}. "
+                "Its probes go on",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return
+        for request in unserved:
+            request.samples.setdefault(key, []).append(ranges)
+
+
+sampler = Sampler()
 
 
 def gauges_of(graph: Graph, signature: Signature, arguments: Sequence[Argument]) -> list[Gauge]:
@@ -67,72 +150,35 @@ def gauges_of(graph: Graph, signature: Signature, arguments: Sequence[Argument])
     return plan_gauges(graph, weights, trained, {node for _, node in signature.results})
 
 
-def plan_of(program: Program) -> Plan:
-    if (plan := _plans.get(program)) is None:
-        gauges = []
-        if program.trains and is_from_aot_autograd(program.gm):
-            gauges = gauges_of(program.gm.graph, program.signature, program.arguments)
-        if program.graph_break:  # its results are not yet the output of the module that it runs
-            gauges = [gauge for gauge in gauges if gauge.depth != 0]
-        whole = {
-            behind_views(program.nodes[probe.node]): index
-            for index, probe in enumerate(program.probes if gauges else ())
-            if probe.role is not Role.COLUMN
-        }
-        probed = {
-            i: whole[gauge.node]
-            for i, gauge in enumerate(gauges)
-            if gauge.can_overflow and gauge.node in whole
-        }
-        weight = next((i for i, a in enumerate(program.arguments) if _is_weight(a)), None)
-        plan = _plans[program] = Plan(gauges, probed, weight)
-    return plan
-
-
-def key_of(record: Record, plan: Plan) -> Key:
-    weight = None if plan.weight is None else record.state[plan.weight]
-    return record.program.key, record.module, id(weight)
-
-
-def take(record: Record, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-    """Serve the requests that want a sample of this graph. The first micro-batch does."""
-    plan = plan_of(record.program)
-    key = key_of(record, plan)
-    alive = filter(None, [reference() for reference in requests[:]])
-    unserved = [request for request in alive if request.wants(key, record)]
-    if not unserved or record.call.captured or dispatch.is_tracing():
-        return
-    try:
-        if not plan.is_built:
-            plan.is_built = True
-            plan.sampled, plan.read = _build(record.program, plan)
-        if plan.read is None:
-            return
-        with dispatch.unobserved():
-            sample = plan.read(*inputs, *outputs)
-    except Exception as error:  # as when memory runs out: no figure is worth the end of a run
-        plan.read = None
-        warnings.warn(
-            "guarded: one graph's activations and attention logits are missing from metrics(), "
-            f"since measuring them failed with {type(error).__name__}: {error}. Its probes go on",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return
-    for request in unserved:
-        request.samples.setdefault(key, []).append(sample)
-        request.forwards[key] = record.step.number
+def _plan(program: Program) -> GaugePlan:
+    gauges = []
+    if program.trains and is_from_aot_autograd(program.gm):
+        gauges = gauges_of(program.gm.graph, program.signature, program.arguments)
+    if program.graph_break:  # its results are not yet the output of the module that it runs
+        gauges = [gauge for gauge in gauges if gauge.depth != 0]
+    whole = {
+        behind_views(program.nodes[probe.node]): index
+        for index, probe in enumerate(program.probes if gauges else ())
+        if probe.role is not Role.COLUMN
+    }
+    probed = {
+        index: whole[gauge.node]
+        for index, gauge in enumerate(gauges)
+        if gauge.can_overflow and gauge.node in whole
+    }
+    weight = next((i for i, a in enumerate(program.arguments) if _is_weight(a)), None)
+    return GaugePlan(program.gm, gauges, probed, weight)
 
 
 def _is_weight(argument: Argument) -> bool:
     return argument.is_state and (argument.has_grad or "_buffers" not in argument.source)
 
 
-def _build(program: Program, plan: Plan) -> tuple[list[int], Callable[..., Tensor] | None]:
+def _build_reader(plan: GaugePlan) -> Reader | None:
     """A graph from the inputs and outputs of a forward to the ends of each gauge's range."""
-    original, graph = program.gm.graph, Graph()
+    original, graph = plan.gm.graph, Graph()
     outputs: Any = original.output_node().args[0]
-    given = [*program.inputs, *outputs]
+    given = [*original.find_nodes(op="placeholder"), *outputs]
     places = [graph.placeholder(f"given_{index}") for index in range(len(given))]
     copies = {n: place for n, place in zip(given, places, strict=True) if isinstance(n, Node)}
     # A saved view has the range of its base, which then need not be computed.
@@ -149,14 +195,13 @@ def _build(program: Program, plan: Plan) -> tuple[list[int], Callable[..., Tenso
         needs = [node] if attention is None else [attention["query"], attention["key"]]
         if index not in plan.probed and known.issuperset(needs):
             wanted[index] = needs
-    devices = [needs[0].meta["val"].device for needs in wanted.values()]
-    device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+    device = main_device([needs[0].meta["val"] for needs in wanted.values()])
     due: dict[Node, list[int]] = {}  # each is read once its last operand is there, and then freed
     for index, needs in wanted.items():
         if needs[0].meta["val"].device == device:
-            due.setdefault(max(needs, key=lambda n: program.order[n.name]), []).append(index)
+            due.setdefault(max(needs), []).append(index)  # nodes compare by their order
     if not due:
-        return [], None
+        return None
 
     needed = {node for needs in wanted.values() for node in needs}
     for node in reversed(original.nodes):
@@ -180,7 +225,7 @@ def _build(program: Program, plan: Plan) -> tuple[list[int], Callable[..., Tenso
                 shared[gauged] = graph.call_function(_range, tuple(operands))
             ranges[index] = shared[gauged]
     graph.output(graph.call_function(_pack, (list(ranges.values()),)))
-    return list(ranges), GraphModule(program.gm, graph).forward
+    return Reader(list(ranges), GraphModule(plan.gm, graph).forward)
 
 
 def _can_repeat(node: Node) -> bool:
@@ -202,7 +247,7 @@ def _can_repeat(node: Node) -> bool:
 
 
 def _would_wait(node: Node) -> bool:
-    """To learn the shape of its result. Indexing does so only with a mask."""
+    """Whether the host must wait to learn the shape of the result, as for an index with a mask."""
     if name_of(node.target) == "index":
         return any(dtype_of(n) in (torch.bool, torch.uint8) for n in node.all_input_nodes[1:])
     return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
@@ -210,8 +255,7 @@ def _would_wait(node: Node) -> bool:
 
 def _range(value: Tensor) -> tuple[Tensor, Tensor]:
     value = value.float() if value.element_size() == 1 else value
-    in_memory = value.permute(sorted(range(value.dim()), key=value.stride, reverse=True))
-    lowest, highest = torch.aminmax(in_memory)
+    lowest, highest = torch.aminmax(in_memory_order(value))
     return lowest, highest
 
 

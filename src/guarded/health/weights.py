@@ -1,6 +1,7 @@
 """The norm of each weight and of its update, taken on the device once in many steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,25 @@ def _spread(flat: Tensor) -> tuple[Tensor, float]:
     while math.gcd(stride, count) != 1:
         stride += 1
     return flat[::stride], math.sqrt(count / math.ceil(count / stride))
+
+
+def by_module(
+    parameters: Sequence[Tensor], norms: Sequence[float], owners: dict[int, str], p: float = 2
+) -> dict[str, float]:
+    """The p-norm of each module, from those of its parameters. `owners` is by their ids."""
+    totals: dict[str, float] = defaultdict(float)
+    for parameter, norm in zip(parameters, norms, strict=False):
+        if (name := owners.get(id(parameter))) is not None:
+            total = totals[name]
+            totals[name] = math.hypot(total, norm) if p == 2 else _joined_norm(total, norm, p)
+    return totals
+
+
+def _joined_norm(first: float, second: float, p: float) -> float:
+    largest = max(first, second)
+    if not 0 < first + second < math.inf:
+        return first + second
+    return float(largest * ((first / largest) ** p + (second / largest) ** p) ** (1 / p))
 
 
 def shards_by_group(parameters: Sequence[Tensor]) -> dict[Any, list[float]]:

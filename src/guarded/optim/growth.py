@@ -4,7 +4,6 @@ import dataclasses
 import math
 import re
 import statistics
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from guarded.blame import samples
 from guarded.blame.finding import Finding, describe
 from guarded.fault import Fault
+from guarded.health.weights import by_module
 from guarded.optim.decisions import Decision, Outcome
 from guarded.optim.evidence import weight_gradients
 from guarded.optim.layouts import is_sharded
@@ -67,8 +67,8 @@ def explain(
     # A parameter that no module is known to hold stands for itself.
     modules = {key: name.rpartition(".")[0] for key, name in known.items() if _is_named(name)}
     owners = {key: modules.get(key) or name for key, name in known.items()}
-    now = _by_module(decision.parameters, decision.norms(), owners, p)
-    before = [_by_module(s.parameters, s.row[s.norms_at :], owners, p) for s in good]
+    now = by_module(decision.parameters, decision.norms(), owners, p)
+    before = [by_module(s.parameters, s.row[s.norms_at :], owners, p) for s in good]
     usual = {name: statistics.median([b[name] for b in before] or [0.0]) for name in now}
     large = [name for name in now if now[name] > _LEAST_SHARE * max(now.values())]
     large.sort(key=lambda name: (usual[name] and now[name] / usual[name], now[name]), reverse=True)
@@ -142,34 +142,16 @@ def _growth(
 ) -> tuple[float, float]:
     """The norm of the step's gradients for these arguments, and how many times the usual one."""
     own = {id(forward.state[index]): "" for index in weights}
-    norm = _by_module(decision.parameters, decision.norms(), own)[""]
-    before = [_by_module(step.parameters, step.row[step.norms_at :], own)[""] for step in good]
+    norm = by_module(decision.parameters, decision.norms(), own)[""]
+    before = [by_module(step.parameters, step.row[step.norms_at :], own)[""] for step in good]
     if usual := statistics.median(before or [0.0]):
         return norm, norm / usual
     limit, level = decision.spike_figures()[:2]
     return norm, decision.outcome().norm / (level or limit) if weights else 0.0
 
 
-def joined_norm(first: float, second: float, p: float) -> float:
-    """The p-norm of two numbers."""
-    largest = max(first, second)
-    if not 0 < first + second < math.inf:
-        return first + second
-    return float(largest * ((first / largest) ** p + (second / largest) ** p) ** (1 / p))
-
-
 def _is_named(parameter: str) -> bool:
     return re.fullmatch(r"group\d+\.\d+", parameter) is None
-
-
-def _by_module(
-    parameters: Sequence[Tensor], norms: Sequence[float], owners: dict[int, str], p: float = 2
-) -> dict[str, float]:
-    totals: dict[str, float] = defaultdict(float)
-    for parameter, norm in zip(parameters, norms, strict=False):
-        if (name := owners.get(id(parameter))) is not None:
-            totals[name] = joined_norm(totals[name], norm, p)
-    return totals
 
 
 def _rank_at_fault(decision: Decision, good: Sequence[Sizes]) -> int | None:
