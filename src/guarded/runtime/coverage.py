@@ -19,7 +19,7 @@ from guarded.fault import short_path
 from guarded.records.record import Record
 
 _MOST_MODELS, _MOST_NOTED, _MOST_SHOWN = 64, 2**14, 4
-_FEW = 3  # so many eager layers are no cause for a warning, as an embedding, a norm and a head
+_FEW = 3  # eager layers that are no cause for a warning, such as an embedding, a norm and a head
 
 _DISABLED = "torch.compiler.disable is on its forward; take that off to have it probed"
 CHECKPOINTED = (
@@ -99,11 +99,95 @@ class _Tally:
         return CHECKPOINTED if frames.has_left_out_a_checkpoint() and any(flags) else _AT_A_BREAK
 
 
-noted: dict[tuple[int, ...], object] = {}  # each graph with each module that it has served
-# By the id of a call's `root`: what torch.compile has left out of a model that it was given whole.
-eager_weights: dict[int, list["weakref.ref[nn.Parameter]"]] = {}
-unreviewed: list[_Tally] = []
-_tallies: collections.deque[_Tally] = collections.deque(maxlen=_MOST_MODELS)
+class Census:
+    """What is known of the coverage of all models."""
+
+    def __init__(self) -> None:
+        self.noted: dict[tuple[int, ...], object] = {}  # each graph with each module that it served
+        # By the id of a call's `root`: the weights that torch.compile left out of a whole model.
+        self.eager_weights: dict[int, list[weakref.ref[nn.Parameter]]] = {}
+        self.unreviewed: list[_Tally] = []
+        self._tallies: collections.deque[_Tally] = collections.deque(maxlen=_MOST_MODELS)
+
+    def of_all(self) -> Coverage:
+        """Of the models that are alive. If none is, of those that have run."""
+        alive = [tally for tally in self._tallies if tally.model is None or tally.model()]
+        return _coverage_of(alive or list(self._tallies))
+
+    def of(self, model: nn.Module) -> Coverage:
+        return _coverage_of([self._tally_of(model)])
+
+    def note(self, key: tuple[int, ...], run: Record) -> None:
+        """A graph is about to run for a module that it has not served before."""
+        if len(self.noted) >= _MOST_NOTED:
+            return
+        self.noted[key] = run.call.root, run.module  # so that their ids are not used again
+        if run.call.recomputes:
+            return
+        program, (caller, _) = run.program, names.caller_name(run)
+        module = None if run.module is None else run.module()
+        held = {id(frames.uncompiled(module)) if module is not None else 0, *map(id, run.state)}
+        holders = (m for m in names.roots(run) if not held.isdisjoint(map(id, _contents(m))))
+        tally = self._tally_of(model := next(holders, None))
+        found = names.modules_in(run)
+        # The graph holds the caller's own forward, unless it is of a function that this calls.
+        sources = (names.path_of(argument.source)[0] for argument in program.arguments)
+        if caller is not None and (not found or {"self", "fn"}.intersection(sources)):
+            found.add(caller)
+        tally.probed |= found
+        tally.weights.update(id(value) for value in run.state if isinstance(value, nn.Parameter))
+        stopped = places.innermost(program.graph_break) or program.resumed_at
+        if stopped is not None:
+            tally.breaks[f"{short_path(stopped[0])}:{stopped[1]}"] = None
+        if run.call.frame is not None and model is not None:
+            compiled = targets.module_behind(dispatch.call_in(run.call.frame)[0])
+            tally.is_compiled_whole |= compiled is None or frames.uncompiled(compiled) is model
+        tally.has_eager_code |= stopped is not None or "" not in found
+        if tally.has_eager_code and tally not in self.unreviewed:
+            self.unreviewed.append(tally)
+
+    def note_no_graph(self, model: nn.Module | None, reason: str) -> None:
+        tally = self._tally_of(model)
+        tally.no_graph, tally.warned = reason, True
+
+    def was_probed(self, model: nn.Module) -> bool:
+        return bool(self._tally_of(frames.uncompiled(model)).probed)
+
+    @frames.never_traced
+    def review(self, after_backward: bool = False) -> None:
+        """After a whole step of a model with eager code, warn if most layers were left out."""
+        while self.unreviewed:
+            tally = self.unreviewed.pop()
+            modules = tally.modules()
+            layers = {name for name, m in modules.items() if list(m.parameters(recurse=False))}
+            weights = list(modules[""].parameters()) if modules else []
+            if after_backward and any(weight.grad is not None for weight in weights):
+                tally.unused = {name for name, module in modules.items() if _was_left_out(module)}
+            if tally.is_compiled_whole and tally.model is not None and modules:
+                left_out = [weight for weight in weights if id(weight) not in tally.weights]
+                self.eager_weights[id(tally.model)] = list(map(weakref.ref, left_out))
+            elif modules and targets.is_compiled(modules[""]) and not after_backward:
+                continue  # only a part has been called so far, as `generate()` calls an encoder
+            seen = _coverage_of([tally])
+            eager = len(layers.intersection(seen.eager))
+            if eager > max(_FEW, len(layers.intersection(seen.probed))) and not tally.warned:
+                tally.warned = True
+                message = f"guarded: most of {type(modules['']).__name__} is not probed: {seen}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _tally_of(self, model: nn.Module | None) -> _Tally:
+        reference = None if model is None else weakref.ref(model)
+        if (tally := next((t for t in self._tallies if t.model is reference), None)) is None:
+            self._tallies.append(tally := _Tally(reference))
+        return tally
+
+
+census = Census()
+
+
+def forget() -> None:
+    global census
+    census = Census()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -118,86 +202,7 @@ def coverage() -> Coverage:
     >>> guarded.coverage()
     Coverage(probed=('0',), eager=('1',))
     """
-    return _coverage_of([t for t in _tallies if t.model is None or t.model()] or list(_tallies))
-
-
-def of(model: nn.Module) -> Coverage:
-    return _coverage_of([_tally_of(model)])
-
-
-def note(key: tuple[int, ...], run: Record) -> None:
-    """A graph is about to run for a module that it has not served before."""
-    if len(noted) >= _MOST_NOTED:
-        return
-    noted[key] = run.call.root, run.module  # so that their ids are not used again
-    if run.call.recomputes:
-        return
-    program, (caller, _) = run.program, names.caller_name(run)
-    module = None if run.module is None else run.module()
-    held = {id(frames.uncompiled(module)) if module is not None else 0, *map(id, run.state)}
-    holders = (m for m in names.roots(run) if not held.isdisjoint(map(id, _contents(m))))
-    tally = _tally_of(model := next(holders, None))
-    found = names.modules_in(run)
-    # A module's own forward is in the graph, unless that graph is of a function that it calls.
-    sources = (names.path_of(argument.source)[0] for argument in program.arguments)
-    if caller is not None and (not found or {"self", "fn"}.intersection(sources)):
-        found.add(caller)
-    tally.probed |= found
-    tally.weights.update(id(value) for value in run.state if isinstance(value, nn.Parameter))
-    stopped = places.innermost(program.graph_break) or program.resumed_at
-    if stopped is not None:
-        tally.breaks[f"{short_path(stopped[0])}:{stopped[1]}"] = None
-    if run.call.frame is not None and model is not None:
-        compiled = targets.module_behind(dispatch.call_in(run.call.frame)[0])
-        tally.is_compiled_whole |= compiled is None or frames.uncompiled(compiled) is model
-    tally.has_eager_code |= stopped is not None or "" not in found
-    if tally.has_eager_code and tally not in unreviewed:
-        unreviewed.append(tally)
-
-
-def note_no_graph(model: nn.Module | None, reason: str) -> None:
-    tally = _tally_of(model)
-    tally.no_graph, tally.warned = reason, True
-
-
-def was_probed(model: nn.Module) -> bool:
-    return bool(_tally_of(frames.uncompiled(model)).probed)
-
-
-@frames.never_traced
-def review(after_backward: bool = False) -> None:
-    """A model with eager code has made a whole step. Warn if most of its layers were left out."""
-    while unreviewed:
-        tally = unreviewed.pop()
-        modules = tally.modules()
-        layers = {name for name, m in modules.items() if list(m.parameters(recurse=False))}
-        if after_backward and any(p.grad is not None for p in _parameters(modules.get(""))):
-            tally.unused = {name for name, module in modules.items() if _was_left_out(module)}
-        if tally.is_compiled_whole and tally.model is not None and modules:
-            left_out = [p for p in modules[""].parameters() if id(p) not in tally.weights]
-            eager_weights[id(tally.model)] = list(map(weakref.ref, left_out))
-        elif modules and targets.is_compiled(modules[""]) and not after_backward:
-            continue  # only a part has been called so far, as `generate()` calls an encoder
-        seen = _coverage_of([tally])
-        eager = len(layers.intersection(seen.eager))
-        if eager > max(_FEW, len(layers.intersection(seen.probed))) and not tally.warned:
-            tally.warned = True
-            message = f"guarded: most of {type(modules['']).__name__} is not probed: {seen}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def forget() -> None:
-    noted.clear()
-    unreviewed.clear()
-    eager_weights.clear()
-    _tallies.clear()
-
-
-def _tally_of(model: nn.Module | None) -> _Tally:
-    reference = None if model is None else weakref.ref(model)
-    if (tally := next((t for t in _tallies if t.model is reference), None)) is None:
-        _tallies.append(tally := _Tally(reference))
-    return tally
+    return census.of_all()
 
 
 def _coverage_of(tallies: list[_Tally]) -> Coverage:
@@ -218,10 +223,6 @@ def _coverage_of(tallies: list[_Tally]) -> Coverage:
 def _was_left_out(module: nn.Module) -> bool:
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     return bool(trained) and all(parameter.grad is None for parameter in trained)
-
-
-def _parameters(model: nn.Module | None) -> list[nn.Parameter]:
-    return [] if model is None else list(model.parameters())
 
 
 def _contents(model: nn.Module) -> list[object]:

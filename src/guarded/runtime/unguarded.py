@@ -37,48 +37,76 @@ _OTHER_METHOD = (
 )
 _RUN_THE_MODEL = ("generate", "sample", "predict", "encode", "decode")  # other than `forward`
 
-_warned: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Dynamo's contexts, one for each compile
-_is_awaited = False  # something has been compiled, and has not been called
+
+class Expectations:
+    """What has been compiled with guarded, and so is expected to run a guarded graph."""
+
+    def __init__(self) -> None:
+        self._is_awaited = False  # something has been compiled, and has not been called
+        self._warned = weakref.WeakSet[Any]()  # Dynamo's contexts, one for each compile
+
+    def expect_graphs(self, compiled: Any) -> None:
+        """`compiled` has just come from torch.compile."""
+        self._is_awaited = True
+        for name in _RUN_THE_MODEL if isinstance(compiled, nn.Module) else ():
+            if inspect.ismethod(getattr(compiled, name, None)):
+                _warn_at_first_call(compiled, name)
+
+    def after_call_with_no_graph(self, frame: FrameType) -> None:
+        self._is_awaited = False
+        context = frame.f_locals["self"]
+        has_failed = sys.exc_info()[1] is not None
+        if context in self._warned or has_failed or frames.is_asked_to_run_eagerly():
+            return
+        target, args, kwargs = dispatch.call_in(frame)
+        given, result = tensors_in([*args, *kwargs.values()]), frames.result_of(frame)
+        if result is frames.UNKNOWN or _may_have_computed(given, result):
+            self._warned.add(context)
+            module = targets.module_behind(target)
+            what = "a compiled function ran eagerly, so this call was not guarded"
+            self.warn(what, module, _why_no_graph(module, given))
+
+    def warn_if_nothing_ran(self) -> None:
+        has_crashed = getattr(sys, "last_value", None) is not None
+        if self._is_awaited and not coverage.census.noted and not has_crashed:
+            self._is_awaited = False
+            cure = _OTHER_METHOD.format("forward")
+            message = f"guarded: nothing was guarded: what was compiled was not called. {cure}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def warn(self, what: str, module: nn.Module | None, reason: str) -> None:
+        self._is_awaited = False
+        coverage.census.note_no_graph(None if module is None else frames.uncompiled(module), reason)
+        warnings.warn(f"guarded: {what}: {reason}", RuntimeWarning, stacklevel=1)
 
 
-def expect_graphs(compiled: Any) -> None:
-    """`compiled` has just come from torch.compile."""
-    global _is_awaited
-    _is_awaited = True
-    for name in _RUN_THE_MODEL if isinstance(compiled, nn.Module) else ():
-        if inspect.ismethod(getattr(compiled, name, None)):
-            _warn_at_first_call(compiled, name)
+expectations = Expectations()
+atexit.register(lambda: expectations.warn_if_nothing_ran())  # of the instance that is there then
 
 
-def after_call_with_no_graph(frame: FrameType) -> None:
-    global _is_awaited
-    _is_awaited = False
-    context = frame.f_locals["self"]
-    if context in _warned or sys.exc_info()[1] is not None or frames.is_asked_to_run_eagerly():
-        return
-    target, args, kwargs = dispatch.call_in(frame)
-    given, result = tensors_in([*args, *kwargs.values()]), frames.result_of(frame)
-    if result is not frames.UNKNOWN and not _may_have_computed(given, result):
-        return
-    _warned.add(context)
-    module = targets.module_behind(target)
+def forget() -> None:
+    global expectations
+    expectations = Expectations()
+
+
+def _why_no_graph(module: nn.Module | None, given: list[Tensor]) -> str:
     if any(value.device.type in LAZY_DEVICES for value in given):
-        reason = _ON_A_LAZY_DEVICE
-    elif (switch := frames.switch_against_compiling()) is not None:
-        reason = f"{switch} keeps torch.compile from compiling it"
-    elif isinstance(module, nn.RNNBase):
-        reason = "torch.compile does not trace recurrent layers; use guarded.watch on them"
-    elif module is not None and _is_all_torchs(module) and not coverage.was_probed(module):
-        reason = _ONLY_TORCHS
-    elif frames.has_left_out_a_checkpoint():
-        reason = coverage.CHECKPOINTED
-    else:
-        reason = _GIVEN_UP
-    _warn("a compiled function ran eagerly, so this call was not guarded", module, reason)
+        return _ON_A_LAZY_DEVICE
+    if (switch := frames.switch_against_compiling()) is not None:
+        return f"{switch} keeps torch.compile from compiling it"
+    if isinstance(module, nn.RNNBase):
+        return "torch.compile does not trace recurrent layers; use guarded.watch on them"
+    if module is not None and _is_all_torchs(module) and not coverage.census.was_probed(module):
+        return _ONLY_TORCHS
+    return coverage.CHECKPOINTED if frames.has_left_out_a_checkpoint() else _GIVEN_UP
 
 
 def _may_have_computed(given: list[Tensor], result: Any) -> bool:
-    """Not if it only handed its arguments back. A whole step returns a number, or nothing."""
+    """Whether a call did work that a graph should have held.
+
+    One that hands back only its arguments did none. One that returns a number or nothing may be a
+    whole training step, and counts if Dynamo has given up on some function.
+    """
     made = set(map(id, tensors_of_result(result)))
     if made:
         return not made.issubset(map(id, given))
@@ -86,26 +114,11 @@ def _may_have_computed(given: list[Tensor], result: Any) -> bool:
 
 
 def warn_if_switched_off() -> None:
-    """Such a variable may be left over from debugging, and Dynamo then tells a backend nothing."""
+    """These variables may be left over from debugging, and Dynamo then never calls a backend."""
     for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
         if os.environ.get(name) == "1":
             message = f"guarded: {name}=1 turns torch.compile off, so no graph is guarded; unset it"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-@atexit.register
-def warn_if_nothing_ran() -> None:
-    global _is_awaited
-    if _is_awaited and not coverage.noted and getattr(sys, "last_value", None) is None:
-        _is_awaited = False
-        cure = _OTHER_METHOD.format("forward")
-        message = f"guarded: nothing was guarded: what was compiled was not called. {cure}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def forget() -> None:
-    global _is_awaited
-    _is_awaited = False
 
 
 def _warn_at_first_call(wrapper: nn.Module, name: str) -> None:
@@ -122,7 +135,7 @@ def _warn_at_first_call(wrapper: nn.Module, name: str) -> None:
         is_text = name in ("encode", "decode") and not any(map(Tensor.is_floating_point, given))
         if not (is_guarded or is_text or any(map(targets.is_compiled, model.modules()))):
             cure = _OTHER_METHOD.format("forward" if name == "generate" else name)
-            _warn(f"{name}() runs eagerly, so it is not guarded", model, cure)
+            expectations.warn(f"{name}() runs eagerly, so it is not guarded", model, cure)
         return now(*args, **kwargs)
 
     attributes[name] = method
@@ -130,9 +143,3 @@ def _warn_at_first_call(wrapper: nn.Module, name: str) -> None:
 
 def _is_all_torchs(model: nn.Module) -> bool:
     return all(type(module).__module__.startswith("torch.") for module in model.modules())
-
-
-def _warn(what: str, module: nn.Module | None, reason: str) -> None:
-    forget()
-    coverage.note_no_graph(None if module is None else frames.uncompiled(module), reason)
-    warnings.warn(f"guarded: {what}: {reason}", RuntimeWarning, stacklevel=1)
