@@ -19,12 +19,12 @@ PERIOD = 8  # steps from one limit to the next
 
 _MOST_STEPS = 65536  # in a window
 _ENOUGH_NORMS, _FEWEST_NORMS = 32, 8
-_WITHOUT_A_SPREAD = 100.0  # times the common norm is a spike
+_WITHOUT_A_SPREAD = 100.0  # until the spread is known, a spike is this many times the common norm
 _AFTER_CLIPPING = 1000.0  # the same, for a norm of which only the clipped size is known
 _NO_LIMIT = 1e38  # finite, so that a healthy step's row is
-_COMMON = 0.2  # norms that this share of all steps reach are usual, as those of one task of four
-_PERIODS = range(6, 513)  # of large steps that come back; with a shorter one they are common
-_ABOVE_ITS_TURNS = 2.0  # such a step may exceed its earlier turns by this, and by the usual room
+_COMMON = 0.2  # a norm that this share of steps reach is usual, as that of one task among four
+_PERIODS = range(6, 513)  # at which large steps may recur; more frequent ones count as common
+_ABOVE_ITS_TURNS = 2.0  # a recurring step's limit is the usual one times its earlier size and this
 _SIGMAS_IN_A_CHANGE = 0.954  # the median distance between two draws from a normal distribution
 
 
@@ -74,7 +74,7 @@ def _require_whole(name: str, value: object, least: int, most: int) -> None:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
 
 
-class History(NamedTuple):
+class SpikeHistory(NamedTuple):
     """What the rule carries from step to step. All tensors but `norms` are vectors of one."""
 
     norms: Tensor  # oldest first, skipped steps too; 0 or NaN where a step had no finite norm
@@ -85,17 +85,17 @@ class History(NamedTuple):
     limits: Sequence[Tensor]  # for each step until the next renewal; higher if a large one is due
 
 
-FIGURES = History._fields[1:-1]  # a step's row ends with them
+FIGURES = SpikeHistory._fields[1:-1]  # a step's row ends with them
 
 
-class Rule:
+class SpikeRule:
     def __init__(self, options: Spikes, skipping: list[bool], device: torch.device) -> None:
         """`skipping` says which of a step's flags a spike raises."""
         self.options = options
         self._enough = min(_ENOUGH_NORMS, options.window // 2)
         self._warmup = self._enough if options.warmup is None else options.warmup
         self._enough = max(2, min(self._enough, self._warmup))
-        self._recent = 2 * options.patience + 1  # so a burst that is skipped is not their median
+        self._recent = 2 * options.patience + 1  # a skipped burst is under half of these steps
         longest = max(options.window, self._recent, 3 * _PERIODS[-1])
         self._length = PERIOD * math.ceil(longest / PERIOD)
         self._device, self._dtype = device, widest_dtype(device)
@@ -104,8 +104,8 @@ class Rule:
         self._turns = _earlier_turns(self._length, device)
 
     def judge(
-        self, history: History, total: Tensor, steps: Tensor | None, shortness: Tensor | float
-    ) -> tuple[Tensor, History, Sequence[Tensor]]:
+        self, history: SpikeHistory, total: Tensor, steps: Tensor | None, shortness: Tensor | float
+    ) -> tuple[Tensor, SpikeHistory, Sequence[Tensor]]:
         """The flags that this norm raises, the history with it, and the step's `FIGURES`.
 
         With `steps`, the number so far, the limit is renewed first. `shortness` multiplies it.
@@ -122,7 +122,9 @@ class Rule:
         history = history._replace(norms=torch.cat([history.norms, norm]), above=above)
         return flags, history, (limit, history.level, history.spread, above)
 
-    def resumed(self, history: History, usual: Tensor, max_norm: Tensor | float) -> History:
+    def resumed(
+        self, history: SpikeHistory, usual: Tensor, max_norm: Tensor | float
+    ) -> SpikeHistory:
         """With a limit for the steps until there are enough norms. `usual` is 0 if not known."""
         room = torch.where(usual > max_norm / 2, _AFTER_CLIPPING, _WITHOUT_A_SPREAD)
         limit = torch.where(usual > 0, usual * room, _NO_LIMIT).clamp(max=_NO_LIMIT)
@@ -131,11 +133,11 @@ class Rule:
     def is_warm(self, steps: int) -> bool:
         return steps >= self._warmup
 
-    def is_due(self, history: History) -> bool:
+    def is_due(self, history: SpikeHistory) -> bool:
         """Whether to renew the limit, which also cuts the norms back to the window."""
         return history.norms.shape[0] >= self._length + PERIOD
 
-    def _renewed(self, history: History, steps: Tensor) -> History:
+    def _renewed(self, history: SpikeHistory, steps: Tensor) -> SpikeHistory:
         options, norms = self.options, history.norms[-self._length :]
         norms = norms.masked_fill(norms != norms, 0)
         window = norms[-options.window :]
@@ -156,7 +158,7 @@ class Rule:
         # On a lazy device `where` would force an evaluation.
         limit = limit.masked_fill(is_early, 0) + history.limit * is_early
         limit = limit.clamp(max=_NO_LIMIT)
-        return History(
+        return SpikeHistory(
             norms, limit, level, spread, history.above, self._limits(norms, limit, level)
         )
 
@@ -167,13 +169,14 @@ class Rule:
         sizes = (stretches / torch.maximum(around, level).clamp(min=1e-30)).view(-1)
         turns = torch.cat([sizes, self.zero]).index_select(0, self._turns)
         turns = turns.view(PERIOD, -1, 4).sort(2).values
-        # Half way to the limit, in logs, so that one which is only at times a spike counts too.
+        # A turn stands out if it is half way to the limit, in logs. So a recurring step counts
+        # even if it passes the limit only now and then.
         is_regular = turns[:, :, 1] * turns[:, :, 1] * level > limit
         due = (turns[:, :, 2] * is_regular).max(1).values * _ABOVE_ITS_TURNS
         limits = (limit * due.clamp(min=1)).clamp(max=_NO_LIMIT)
         return [limits[at : at + 1] for at in range(PERIOD)]  # a lazy device has no `split`
 
-    def loaded(self, saved: dict[str, Any] | None, steps: int = 0) -> History:
+    def loaded(self, saved: dict[str, Any] | None, steps: int = 0) -> SpikeHistory:
         """From what `to_save` returned, maybe with other options, or else empty after `steps`."""
         if saved is None:  # timed so that a limit is due at the end of the warm-up
             saved = {**dict.fromkeys(FIGURES, 0), "limit": _NO_LIMIT}
@@ -182,9 +185,9 @@ class Rule:
         parts = ([0.0] * length + saved["norms"])[-length:], *([saved[name]] for name in FIGURES)
         norms, limit, level, spread, above = (constant(p, self._dtype, self._device) for p in parts)
         limits = self._limits(norms[: self._length], limit, level)
-        return History(norms, limit, level, spread, above, limits)
+        return SpikeHistory(norms, limit, level, spread, above, limits)
 
-    def to_save(self, history: History) -> dict[str, Any]:
+    def to_save(self, history: SpikeHistory) -> dict[str, Any]:
         """Plain numbers, whose shapes a distributed checkpoint does not have to know. It waits."""
         norms, *figures = (part.cpu().tolist() for part in history[:-1])
         first = next((i for i, norm in enumerate(norms) if norm > 0), len(norms) - 1)

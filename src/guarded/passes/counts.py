@@ -59,7 +59,7 @@ def _is_overlap(node: Node) -> bool:
 
 
 def _is_total(node: Node) -> bool:
-    """Also one that is scaled by a number."""
+    """Whether a node is a sum or a mean, maybe scaled by a number."""
     node = behind_views(node)
     if rule_of(node).form is Form.ELEMENTWISE and len(node.all_input_nodes) == 1:
         return _is_total(node.all_input_nodes[0])

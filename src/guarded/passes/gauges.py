@@ -123,7 +123,7 @@ def _outputs(
                 if node in results or any(key not in around for around in readers):
                     last[key] = node, depth
     found = [last[key] for key in reversed(last) if key in has_weights]
-    # The module that was compiled is on no node's list.
+    # The module that was compiled is in no node's stack, so its output is added here.
     final = [n for n in nodes if n in results and _is_readable(n) and static_numel(n) != 1]
     for node, depth in (*found, *((node, 0) for node in final[-1:])):
         yield _gauge(Measure.ACTIVATION, node, depth=depth)
@@ -257,7 +257,7 @@ def _saturates(node: Node, depth: int = _MOST_STEPS_TO_SATURATION) -> bool:
 
 
 def _is_only_summed(node: Node, growing: set[Node]) -> bool:
-    """Then the gauge of the sum tells as much, and names the same module."""
+    """Whether it only goes into gauged sums of the same module, which tell as much as it would."""
     return all(
         name_of(user.target) == "add"
         and user in growing

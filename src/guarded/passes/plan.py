@@ -19,10 +19,10 @@ from guarded.passes.standins import (
     implied_by_gradients,
     is_costly,
     parts_of,
+    reduction_showing,
     same_operator,
     shows_later_on_its_line,
     stays_on_its_line,
-    witness_of,
 )
 from guarded.passes.values import behind_views, is_probeable
 
@@ -50,7 +50,7 @@ class Probe:
 
 @dataclasses.dataclass(frozen=True)
 class Ends:
-    """The nodes at the ends of a graph, each after the subject that its probe will carry."""
+    """The nodes at the ends of a graph. The number beside a node becomes its probe's `subject`."""
 
     results: Sequence[tuple[int, Node]] = ()
     updates: Sequence[tuple[int, Node]] = ()
@@ -97,7 +97,10 @@ def _computed(graph: Graph) -> Iterator[Node]:
 
 
 def _movable_seeds(graph: Graph) -> Iterator[Node]:
-    """Inductor may draw its seeds ahead of other random operators. Their reading tells replay."""
+    """Inductor may draw its seeds ahead of other random operators.
+
+    From the reading of the seeds, a replay can tell in which order they were drawn.
+    """
     drawing = list(filter(draws, graph.nodes))
     return (node for node in drawing[1:] if name_of(node.target) == "inductor_seeds")
 
@@ -126,7 +129,7 @@ def _every_result(graph: Graph, ends: Ends) -> Iterator[tuple[Node, Role]]:
             else:
                 spared = risk is not Risk.DOMAIN and any(same_operator(node, u) for u in part.users)
             if not spared:
-                yield witness_of(part, direct=True) or part, Role.EVIDENCE
+                yield reduction_showing(part, direct=True) or part, Role.EVIDENCE
 
 
 def _likely_births(graph: Graph, ends: Ends) -> Iterator[tuple[Node, Role]]:
@@ -135,12 +138,12 @@ def _likely_births(graph: Graph, ends: Ends) -> Iterator[tuple[Node, Role]]:
         form = rule_of(node).form
         if form is Form.PRODUCT or form is Form.CONVOLUTION:
             if node not in implied and left_operand(node) not in implied:
-                witness = witness_of(node)
-                yield (witness, Role.EVIDENCE) if witness else (node, Role.COLUMN)
+                stand_in = reduction_showing(node)
+                yield (stand_in, Role.EVIDENCE) if stand_in else (node, Role.COLUMN)
         elif risk_of(node) is Risk.DOMAIN:
             for part in parts_of(node):
                 if not (is_costly(part) and shows_later_on_its_line(part, Risk.DOMAIN)):
-                    yield witness_of(part) or part, Role.EVIDENCE
+                    yield reduction_showing(part) or part, Role.EVIDENCE
 
 
 def left_operand(node: Node) -> Node | None:

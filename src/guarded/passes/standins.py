@@ -20,7 +20,7 @@ from guarded.passes.operators import (
 )
 from guarded.passes.values import behind_views, dtype_of, is_probeable, static_numel
 
-_LONGEST_WAY_TO_A_WITNESS = 8
+_LONGEST_WAY = 8  # operators between a node and its stand-in
 _CHEAP = 16384  # a probe of up to this many elements costs nothing worth saving
 _FRAME = re.compile(r'File ".*", line \d+')
 _GATHERING = "Gradient addition node"  # how AOTAutograd marks the trace of such a sum
@@ -44,7 +44,7 @@ def shows_later_on_its_line(node: Node, least: Risk) -> bool:
     as `least`. The probe of that one then points to this line just as well."""
     needed = Passes.NAN if name_of(node.target) in _NEVER_MAKE_INF else Passes.BOTH
     frontier = [node]
-    for _ in range(_LONGEST_WAY_TO_A_WITNESS):
+    for _ in range(_LONGEST_WAY):
         frontier = [user for user in _passed_to(frontier, needed) if _continues_line(node, user)]
         if any(risk_of(user) >= least for user in frontier):
             return True
@@ -54,7 +54,7 @@ def shows_later_on_its_line(node: Node, least: Risk) -> bool:
 def stays_on_its_line(node: Node) -> bool:
     """Whether a value can do harm only through later operators of its line that can be probed."""
     frontier = [node]
-    for _ in range(_LONGEST_WAY_TO_A_WITNESS):
+    for _ in range(_LONGEST_WAY):
         users = [user for current in frontier for user in current.users]
         if not all(_continues_line(node, user) for user in users):
             return False
@@ -88,17 +88,17 @@ def implied_by_gradients(gradients: Sequence[tuple[int, Node]]) -> set[Node]:
     return implied
 
 
-def witness_of(node: Node, direct: bool = False) -> Node | None:
+def reduction_showing(node: Node, direct: bool = False) -> Node | None:
     """A reduction that the graph computes anyway and that is non-finite whenever `node` is.
 
     The variance in the normalisation that follows a product is one. Probing it costs no read of
     the large tensor. A `direct` one has nothing but views and casts before it.
     """
     frontier = [node]
-    for _ in range(_LONGEST_WAY_TO_A_WITNESS):
+    for _ in range(_LONGEST_WAY):
         reached = [u for u in _passed_to(frontier, Passes.BOTH) if risk_of(u) is not Risk.DOMAIN]
         for user in reached:
-            if rule_of(user).form is Form.REDUCTION and _is_sound_witness(user):
+            if rule_of(user).form is Form.REDUCTION and _is_worth_probing(user):
                 return parts_of(user)[0]
         frontier = [u for u in reached if rule_of(u).form in (Form.VIEW, Form.ELEMENTWISE)]
         if direct:
@@ -132,7 +132,7 @@ def _is_cast(node: Node) -> bool:
     return public_name(name_of(node.target)) == "to"
 
 
-def _is_sound_witness(reduction: Node) -> bool:
+def _is_worth_probing(reduction: Node) -> bool:
     parts = parts_of(reduction)
     if not parts or not is_probeable(parts[0]) or dtype_of(parts[0]) is torch.float16:
         return False  # a float16 sum overflows where its terms do not
