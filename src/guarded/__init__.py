@@ -14,8 +14,7 @@ from guarded.optim.losses import probe_loss
 from guarded.optim.protection import protect
 from guarded.optim.scalars import as_scalar
 from guarded.optim.spikes import Spikes
-from guarded.runtime.control import check, poll, reset
-from guarded.runtime.coverage import coverage
+from guarded.runtime.control import check, coverage, poll, reset
 from guarded.runtime.fused_norms import backward_norms
 from guarded.traced.instrument import instrument
 from guarded.watching.watch import watch

@@ -17,7 +17,7 @@ from guarded.backends.running import run_backward, run_forward
 from guarded.blame.names import relative_name
 from guarded.compiler import inner
 from guarded.compiler.signature import Argument, Signature, has_backward, read_signature
-from guarded.health.sampling import gauges_of
+from guarded.health import sampling
 from guarded.options import Options
 from guarded.passes.counts import is_figure_of_counts
 from guarded.passes.hidden import hidden_by
@@ -85,6 +85,7 @@ class Guard:
             autocast=self.autocast,
             recycles_outputs=recycles_outputs,
         )
+        sampling.sampler.add(program)
         run = run_backward if record.backward else run_forward
         return inner.boxed(functools.partial(run, program, compiled))
 
@@ -113,7 +114,7 @@ class Guard:
             hides = dict(hidden)
             results = [(i, n) for i, n in results if not (i in hides and is_figure_of_counts(n))]
             results += hidden
-        gauges = gauges_of(gm.graph, signature, self.arguments) if trains else []
+        gauges = sampling.gauges_of(gm.graph, signature, self.arguments) if trains else []
         return Ends(
             results=results,
             updates=[

@@ -47,7 +47,7 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
     call, step = record.call, record.call.step
     step.bytes += program.footprint
     record.memory, record.compiled = [] if call.captured else keep(program, inputs, step), compiled
-    to_sample = inputs[:] if sampling.requests and program.trains else None
+    to_sample = inputs[:] if sampling.sampler.requests and program.trains else None
     try:
         outputs = _run(record, compiled, inputs)
     except (RuntimeError, IndexError) as error:
@@ -58,7 +58,7 @@ def run_forward(program: Program, compiled: Callable[..., Any], inputs: list[Any
     if call.frame is not None:
         call.records.append(record)
     if to_sample is not None:
-        sampling.take(record, to_sample, outputs)
+        sampling.sampler.take(record, to_sample, outputs)
     if program.trains and (is_bare or program.result_with_node is None):
         _hang_on(frames.node_of_forward(), record)
     if program.saved_inputs or not program.trains or engine.saved_tensor_hooks(True):

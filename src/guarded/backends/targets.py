@@ -9,7 +9,7 @@ from guarded.runtime import bindings, calls, unguarded
 
 def _follow(context: Any, compiled: Any) -> None:
     frames.add_hook(context, calls.END_OF_CALL)
-    unguarded.expect_graphs(compiled)
+    unguarded.expectations().expect_graphs(compiled)
     if (module := targets.module_behind(compiled)) is not None:
         bindings.add_compiled(frames.uncompiled(module))
 

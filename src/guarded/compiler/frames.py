@@ -60,8 +60,13 @@ def remove_hook(context: Any, hook: Any) -> None:
     context.enter_exit_hooks = [other for other in context.enter_exit_hooks if other != hook]
 
 
+def context_of(compiled_call: FrameType) -> Any:
+    """Dynamo has one for each use of torch.compile."""
+    return compiled_call.f_locals["self"]
+
+
 def has_hook(compiled_call: FrameType, hook: Any) -> bool:
-    return hook in compiled_call.f_locals["self"].enter_exit_hooks
+    return hook in context_of(compiled_call).enter_exit_hooks
 
 
 calling_frame = functools.partial(sys._getframe, 1)  # in a hook: that of the compiled call

@@ -18,7 +18,7 @@ from guarded.measuring import memory, timing
 from guarded.measuring.trial import Loss, Trial
 from guarded.optim.protection import protect
 from guarded.options import name_of
-from guarded.runtime import coverage, steps
+from guarded.runtime import core, steps
 
 _MAX_NORM = 1e-3  # so that every step is clipped: a CPU saves work on one that is not
 _LEARNING_RATE = 1e-7  # a real one would overfit the batch, and tiny gradients are slow
@@ -161,7 +161,7 @@ def measure(
             call = torch.compile(trial.model, backend=chosen, mode=mode, dynamic=False)
             sides.append(_Side(name, trial, call, optimizer))
         sides.reverse()
-        if not (seen := coverage.of(sides[1].trial.model)).probed:
+        if not (seen := core.runtime.census.of(sides[1].trial.model)).probed:
             raise ValueError(f"no part of the model was compiled, so there is no ratio: {seen}")
         say(f"timing for up to {seconds:g} s")
         contenders = [side.contender for side in sides]

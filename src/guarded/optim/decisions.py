@@ -106,7 +106,9 @@ class Decider:
         self._in_place = False  # a CUDA graph holds the addresses of the tensors below
         self.head = torch.zeros(HEAD, dtype=torch.float64, device="cpu")
         self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
-        self._spike_rule = spikes.Rule(options, SKIPPING, self.head.device) if options else None
+        self._spike_rule = (
+            spikes.SpikeRule(options, SKIPPING, self.head.device) if options else None
+        )
         self._history = self._spike_rule.loaded(None) if self._spike_rule else None
         self.eager_calls, self._batches = EagerCalls(holdings), Batches()
         self._resumed_at: int | None = None  # the steps of a checkpoint that held no history
@@ -122,7 +124,7 @@ class Decider:
             is_empty = saved is None or not any(saved["norms"])
             self._resumed_at = steps if is_empty and (rule.is_warm(steps) or not steps) else None
 
-    def _keep(self, history: spikes.History) -> None:
+    def _keep(self, history: spikes.SpikeHistory) -> None:
         if not self._in_place or self._history is None:
             self._history = history
             return
@@ -271,7 +273,7 @@ class Decider:
             )
             if self._spike_rule is not None:
                 saved = self.saved_history()
-                self._spike_rule = spikes.Rule(self._spike_rule.options, SKIPPING, device)
+                self._spike_rule = spikes.SpikeRule(self._spike_rule.options, SKIPPING, device)
                 self._history = self._spike_rule.loaded(saved)
         self._counts, self._in_place = self.head[:COUNTED], captured
 

@@ -100,7 +100,7 @@ class Search:
 
 
 def _places(optimizer: Optimizer) -> Iterator[tuple[Optimizer, Any, Tensor, str | None, Tensor]]:
-    """State comes before its weight, which it spoils."""
+    """Each tensor to search. State comes before its weight, since bad state spoils the weight."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             for key, value in (*optimizer.state.get(parameter, {}).items(), (None, parameter)):
@@ -115,6 +115,7 @@ def _can_be_read(tensor: Tensor) -> bool:
 
 
 def _norms(tensors: Sequence[Tensor]) -> _Norms:
+    """Kept apart by device, since a lazy device cannot gather the norms of CPU tensors."""
     places: dict[torch.device, list[int]] = {}
     for index, tensor in enumerate(tensors):
         places.setdefault(tensor.device, []).append(index)
@@ -130,7 +131,10 @@ def _read(norms: _Norms) -> list[float]:
 
 
 def _can_make_nan(optimizer: Optimizer, group: Any, parameter: Tensor) -> bool:
-    """In a weight whose state is finite. A write through `.data` leaves no other trace."""
+    """Whether this update can put a NaN in a weight while its state stays finite.
+
+    If not, the user wrote that NaN through `.data`, which no version counter shows.
+    """
     is_plain = type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
     is_safe = group.get("eps") != 0 and parameter.dtype is not torch.float16
     return not (is_plain and is_safe and math.isfinite(group["lr"]))

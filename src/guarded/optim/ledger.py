@@ -118,9 +118,7 @@ class Ledger:
     def add(self, decision: Decision) -> None:
         self.decider.commit(decision)
         self.count.add()
-        self.monitor.steps += 1
-        if self.monitor.steps >= self.monitor.due:
-            self.monitor.after_update(decision)
+        self.monitor.after_update(decision)
         if not self.is_in_use:
             self.is_in_use = True
             self._ask_for_finite_steps()

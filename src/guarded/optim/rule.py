@@ -43,7 +43,7 @@ class Terms(NamedTuple):
     copies: Sequence[int] = ()  # of each gradient in that group
     clipped_by: Tensor | None = None  # what the user's own clipping has divided the gradients by
     spoilt: Sequence[Tensor] = ()  # flags: a buffer that no probe looks after is no longer finite
-    spike_rule: spikes.Rule | None = None
+    spike_rule: spikes.SpikeRule | None = None
     renews: bool = False  # the limit for spikes
     shortness: float = 1.0  # how many times shorter this rank's batch is than usual
     # After a resume with no history of norms: this rank's share of the usual norm's square.
@@ -57,12 +57,12 @@ class Ruling(NamedTuple):
     # The head, the norm on this rank, the readings, each norm, and the ranks' tickets. With the
     # spike rule, then the size of each rank's own gradients, and the rule's figures.
     row: Tensor
-    history: spikes.History | None
+    history: spikes.SpikeHistory | None
 
 
 def decide(
     counts: Tensor,
-    history: spikes.History | None,
+    history: spikes.SpikeHistory | None,
     each: Tensor,
     readings: Sequence[Tensor],
     table: Table,

@@ -15,7 +15,7 @@ from guarded.records.allowance import charge, count, room_in
 from guarded.records.entry import Entry
 from guarded.records.memory import Kept
 from guarded.records.record import RECORD, Record
-from guarded.runtime import core, coverage, eager, fused_norms, pending, results
+from guarded.runtime import core, eager, fused_norms, pending, results
 
 _DEEPSPEEDS = ("_hp_mapping", "ds_id")  # attributes of the weights that it manages
 
@@ -98,8 +98,8 @@ def _end(number: int) -> None:
         if outer.weight is None:
             outer.weight, outer.accumulates = whole.weight, whole.accumulates
         return
-    if coverage.unreviewed and not is_nested:
-        coverage.review(after_backward=True)
+    if runtime.census.unreviewed and not is_nested:
+        runtime.census.review(after_backward=True)
     entry = submit(whole)
     # ZeRO finishes its backward after autograd's has returned, which an error would skip.
     if not (is_nested or ("deepspeed" in sys.modules and _is_deepspeeds(entry))):
@@ -112,7 +112,7 @@ def submit(whole: Backward) -> Entry:
     _count_kept(whole)
     if records[0].program.backward:
         runtime.norms = fused_norms.Norms(records, whole.stamps)
-    if weights := coverage.eager_weights.get(id(call.root)):
+    if weights := runtime.census.eager_weights.get(id(call.root)):
         _probe_eager_weights(records, weights)
     entry = Entry(records, backward=True)
     entry.accumulates, entry.retained = whole.accumulates, whole.retained

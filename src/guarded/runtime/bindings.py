@@ -1,5 +1,6 @@
 """What is worked out once for a graph and the weights that it runs with, and not in each step."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import nn
 
 from guarded.records.program import Program
 from guarded.records.record import Call, Record, Step
-from guarded.runtime import core, coverage
+from guarded.runtime import core
 
 _MOST_BINDINGS = 2**14
 
@@ -41,19 +42,19 @@ def known(program: Program, arguments: Sequence[Any]) -> Binding | None:
 
 def find(program: Program, call: Call, module: Any, arguments: Sequence[Any]) -> Binding:
     runtime, state = core.runtime, program.state_among(arguments)
-    # The binding holds those weak references, so their ids cannot come to mean other modules.
-    key = (program, *map(id, state or (call.root, module)))
+    # The binding holds these weak references, so their ids cannot come to mean other modules.
+    key = program, *map(id, state), id(call.root), id(module)
     binding: Binding | None = runtime.bindings.get(key)
-    if binding is None or not (
-        call.recomputes or (binding.root is call.root and binding.module is module)
-    ):
+    if binding is None:
         binding = Binding(program, call, module, arguments)
         if len(runtime.bindings) >= _MOST_BINDINGS:
             return binding
         runtime.bindings[key] = binding
+        runtime.census.note(Record(program, call, None, [], state=arguments, module=module))
         if state:
-            binding.weight = weakref.ref(state[0], lambda _: runtime.bindings.pop(key, None))
-        coverage.note(key, Record(program, call, None, [], state=arguments, module=module))
+            binding.weight = weakref.ref(state[0], functools.partial(_drop, runtime.bindings, key))
+    if state and not call.recomputes:
+        runtime.bindings[key[:-2]] = binding
     if binding.owners is not runtime.owners and not call.captured:
         binding.owners = runtime.owners
         with torch.no_grad():
@@ -64,6 +65,11 @@ def find(program: Program, call: Call, module: Any, arguments: Sequence[Any]) ->
         binding.given = [places[key] for key in call.given or () if key in places]
         binding.is_first = call.graphs == 0
     return binding
+
+
+def _drop(bindings: dict[Any, Any], key: tuple[Any, ...], _: object) -> None:
+    bindings.pop(key, None)
+    bindings.pop(key[:-2], None)
 
 
 def add_compiled(module: nn.Module) -> None:

@@ -17,7 +17,6 @@ from guarded.runtime import (
     backward,
     bindings,
     core,
-    coverage,
     crashes,
     invocations,
     pending,
@@ -98,8 +97,8 @@ def _begin(root: Any) -> Call:
     # A forward that was dropped without a backward has ended its step too.
     if step is None or step.finished or (step.first_node and step.first_node() is None):
         step = steps.begin()
-        if coverage.unreviewed:
-            coverage.review()
+        if runtime.census.unreviewed:
+            runtime.census.review()
     step.root = root
     call = runtime.thread.call = Call(step, root, verdict.is_capturing())
     return call
@@ -129,7 +128,7 @@ def _end_compiled_call() -> None:
         return
     frame = frames.calling_frame()
     if call is None and frames.has_hook(frame, END_OF_CALL):
-        unguarded.after_call_with_no_graph(frame)
+        unguarded.expectations().after_call_with_no_graph(frame)
     if call is None or call.frame is not frame:
         return
     error = sys.exc_info()[1]

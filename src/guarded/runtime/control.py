@@ -12,13 +12,13 @@ from guarded.runtime import (
     backward,
     capture,
     core,
-    coverage,
     crashes,
     lookout,
     pending,
     steps,
     unguarded,
 )
+from guarded.runtime.coverage import Coverage
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -37,8 +37,8 @@ def check() -> None:
         return  # not a safe point; the end of this backward is
     if (error := sys.exc_info()[1]) is not None:
         crashes.explain_step(error, steps.current())
-    coverage.review()
-    unguarded.warn_if_nothing_ran()
+    core.runtime.census.review()
+    unguarded.expectations().warn_if_nothing_ran()
     _act(wait=True)
     for owner in core.runtime.live_owners():
         owner.require_finite()
@@ -54,6 +54,21 @@ def poll() -> None:
     """
     if not (verdict.is_capturing() or engine.in_backward() or rerun.is_running()):
         _act(wait=False)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def coverage() -> Coverage:
+    """The modules that have run probed, and those that have run eagerly. Never waits.
+
+    `str()` of the result gives the reason and the cure for the eager ones.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    >>> model[0] = torch.compile(model[0], backend=guarded.backend(inner="aot_eager"))
+    >>> model(torch.ones(2)).backward()
+    >>> guarded.coverage()
+    Coverage(probed=('0',), eager=('1',))
+    """
+    return core.runtime.census.of_all()
 
 
 def _act(wait: bool) -> None:
@@ -77,7 +92,5 @@ def reset() -> None:
     for owner in core.runtime.live_owners():
         owner.forget()
     capture.replays(wait=True)
-    coverage.forget()
-    unguarded.forget()
     lookout.forget()
     core.runtime = core.Runtime(core.runtime)

@@ -12,6 +12,7 @@ from guarded.fault import Fault
 from guarded.records.entry import Entry
 from guarded.records.history import History
 from guarded.records.record import Call, Step
+from guarded.runtime.coverage import Census
 
 _Part = TypeVar("_Part")
 _MOST_BACKWARDS = 4096
@@ -60,6 +61,7 @@ class Runtime:
         self.begun = 0  # steps
         # A recomputation may run on one of autograd's threads, which has no step of its own.
         self.latest = Step(0, threading.get_ident(), [], self.history)
+        self.census = Census()
         self.bindings: dict[tuple[Any, ...], Any] = {}
 
         # An entry passes through these in turn, unless a protected optimizer adopts it.

@@ -52,7 +52,7 @@ class Norms:
     def by_weight(self) -> dict[int, list[Reading]]:
         if not core.runtime.wants_stamps:
             core.runtime.wants_stamps = True
-            for binding in core.runtime.bindings.values():
+            for binding in list(core.runtime.bindings.values()):
                 binding.needs_stamps = True
         found: dict[int, list[Reading]] = {}
         for program, numbers, binding in self._graphs:
