@@ -40,7 +40,7 @@ class OwnOperators(TorchDispatchMode):
             if "optim" in Path(file).parts:
                 break
             frame = frame.f_back
-        if file.startswith(PACKAGE):
+        if file.startswith(PACKAGE) and not op.is_view:
             self.seen.append(op)
         return op(*args, **(kwargs or {}))
 

@@ -74,7 +74,7 @@ def test_a_whole_step_has_the_loss_that_it_starts_from(delivery):
 
     call(step, other=math.nan)
     guarded.check()
-    assert fault_of(lambda: call(step, term=math.inf)).tensor == "term"
+    assert fault_of(lambda: call(step, term=math.inf)).tensor == "arguments[1]"
 
 
 @pytest.mark.parametrize(

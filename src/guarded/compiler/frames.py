@@ -214,7 +214,7 @@ def switch_against_compiling() -> str | None:
 
 def has_compiled() -> bool:
     """Whether torch.compile has been given anything in this process."""
-    return bool(convert_frame.FRAME_COUNTER or eval_frame.cached_backends)
+    return bool(convert_frame.FRAME_COUNTER) or any(map(callable, eval_frame.cached_backends.values()))
 
 
 def has_given_up() -> bool:

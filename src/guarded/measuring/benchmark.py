@@ -19,6 +19,7 @@ from guarded.measuring.trial import Loss, Trial
 from guarded.optim.protection import protect
 from guarded.options import name_of
 from guarded.runtime import core, steps
+from guarded.runtime.coverage import Coverage
 
 _MAX_NORM = 1e-3  # so that every step is clipped: a CPU saves work on one that is not
 _LEARNING_RATE = 1e-7  # a real one would overfit the batch, and tiny gradients are slow
@@ -46,7 +47,7 @@ class Benchmark:
     mean_ratio: float  # of the total times: noisier, but it counts work that only some steps do
     plain: Cost
     guarded: Cost
-    coverage: coverage.Coverage
+    coverage: Coverage
     setting: str  # what was timed, in words
 
     def __str__(self) -> str:
