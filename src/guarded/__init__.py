@@ -1,5 +1,6 @@
 """Find where a NaN was born in compiled training, without making the host wait."""
 
+from guarded import migration as _migration
 from guarded import passes, testing
 from guarded.anomaly.mode import detect_anomaly
 from guarded.backends import backend
@@ -45,3 +46,5 @@ __all__ = [
     "testing",
     "watch",
 ]
+
+_migration.install()

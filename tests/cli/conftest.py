@@ -15,6 +15,8 @@ from guarded.cli import main, optimizers, remarks
 def run(tmp_path, monkeypatch):
     """The command in this process, and afterwards all that it took over as it was."""
     monkeypatch.chdir(tmp_path)
+    # Dynamo patches nn.Module once, and undoing our patch must not take that one off.
+    torch._dynamo.mutation_guard.install_generation_tagging_init()
 
     def run(script, *words):
         (tmp_path / "train.py").write_text(textwrap.dedent(script))

@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote still opens, and the names that it showed still import.
+"""What release 0.1.0 wrote still opens.
 
 Its model took three steps on `batch()`, of which the second was NaN and was skipped.
 """
@@ -113,9 +113,3 @@ def test_a_fault_file_replays_to_the_report_that_it_holds(name):
     saved = guarded.load_fault(FOLDER / f"{name}.guarded")
     assert saved.fault.op == "sqrt"
     assert saved.replay() == saved.fault
-
-
-def test_the_first_address_of_the_test_clock():
-    from guarded.recording.verdict import held_back
-
-    assert held_back is guarded.testing.held_back

@@ -7,7 +7,6 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.utils.weak import WeakIdKeyDictionary
 
 from guarded.blame.names import register
 from guarded.cli.remarks import remark
@@ -23,35 +22,75 @@ RANKS = {
 
 _MOST_WEIGHTS = 2**22  # elements
 
-_homes = WeakIdKeyDictionary()  # by parameter: the largest module that holds it, or None
 
+class ScriptModules:
+    """The modules that the script has made, for as long as it holds them."""
 
-def model_of(parameters: Sequence[Tensor]) -> nn.Module | None:
-    parameters = [parameter for parameter in parameters if isinstance(parameter, nn.Parameter)]
-    if any(parameter not in _homes for parameter in parameters):
-        _find_homes()
-    homes = (_homes.setdefault(parameter, None) for parameter in parameters)
-    models = list({id(model): model for home in homes if home and (model := home())}.values())
-    for model in reversed(models):
-        register(model)
-    return as_one(models)
+    def __init__(self) -> None:
+        self._made = weakref.WeakValueDictionary[int, nn.Module]()  # by id, oldest first
 
+    def add(self, module: nn.Module) -> None:
+        if not isinstance(module, GraphModule):  # the compiler's graphs are modules too
+            self._made[id(module)] = module
 
-def others_with_state() -> tuple[nn.Module, ...]:
-    """The modules that may keep state beside the model, as a loss does with a moving centre.
+    def all(self) -> list[nn.Module]:
+        return list(self._made.values())
 
-    An optimizer holds on to them, so of a large model that the script may drop only parts come.
-    """
-    # The compiler's graphs are modules too.
-    found, left = [], [root for root in _roots() if not isinstance(root, GraphModule)]
-    while left:
-        module = left.pop()
-        weights = (p for p in module.parameters() if not nn.parameter.is_lazy(p))
-        if sum(weight.numel() for weight in weights) > _MOST_WEIGHTS:
-            left += module.children()
-        elif any(map(_keeps_a_tensor, module.modules())):
-            found.append(module)
-    return tuple(found)
+    def model_of(self, parameters: Sequence[Tensor]) -> nn.Module | None:
+        """The largest module that holds each of them, and several such modules as one."""
+        roots = sorted(self._roots(), key=lambda root: len(list(root.parameters())))
+        homes = {id(parameter): root for root in roots for parameter in root.parameters()}
+        found = (homes[id(parameter)] for parameter in parameters if id(parameter) in homes)
+        models = list({id(model): model for model in found}.values())
+        for model in reversed(models):
+            register(model)
+        whole = as_one(models)
+        if len(models) > 1:
+            del self._made[id(whole)]  # the script has not made this one
+        return whole
+
+    def with_state(self) -> tuple[nn.Module, ...]:
+        """Those that may keep state beside the model, as a loss does with a moving centre.
+
+        An optimizer keeps them alive, so of a large model only the small parts are given.
+        """
+        found, left = [], self._roots()
+        while left:
+            module = left.pop()
+            weights = (p for p in module.parameters() if not nn.parameter.is_lazy(p))
+            if sum(weight.numel() for weight in weights) > _MOST_WEIGHTS:
+                left += module.children()
+            elif any(map(_keeps_a_tensor, module.modules())):
+                found.append(module)
+        return tuple(found)
+
+    def sharing_of(self, parameters: Sequence[Tensor], ranks: str | None) -> dict[str, Any]:
+        """The arguments that `protect` needs for these parameters. `ranks` is a key of RANKS."""
+        parallel.note_ddps(self.all())
+        try:
+            layouts.find_layout(parameters, None)
+        except ValueError:  # neither DDP nor a mesh spans the world
+            if ranks is None:
+                ranks = self._likely_ranks(parameters)
+                remark(f"assuming that {RANKS[ranks]}; if that is wrong, pass --ranks")
+        else:
+            return {}
+        if ranks == "alone":
+            alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+            return {"process_group": alone}
+        return {"process_group": dist.group.WORLD, "replicated": ranks == "copies"}
+
+    def _likely_ranks(self, parameters: Sequence[Tensor]) -> str:
+        if _is_distributed(parameters):
+            return "parts"
+        # Beside a distributed model, such as a linear probe that only one rank trains.
+        every = [parameter for root in self._roots() for parameter in root.parameters()]
+        return "alone" if _is_distributed(every) else "copies"
+
+    def _roots(self) -> list[nn.Module]:
+        modules = self.all()
+        inner = {id(child) for module in modules for child in module.children()}
+        return [frames.uncompiled(module) for module in modules if id(module) not in inner]
 
 
 def _keeps_a_tensor(module: nn.Module) -> bool:
@@ -59,38 +98,5 @@ def _keeps_a_tensor(module: nn.Module) -> bool:
     return any(isinstance(value, Tensor) for value in values)
 
 
-def _roots() -> list[nn.Module]:
-    modules = [module for module in parallel.live(nn.Module) if hasattr(module, "training")]
-    inner = {id(child) for module in modules for child in module.children()}
-    roots = (frames.uncompiled(module) for module in modules if id(module) not in inner)
-    return list(roots)
-
-
-def _find_homes() -> None:
-    for root in sorted(_roots(), key=lambda root: len(list(root.parameters()))):
-        for parameter in root.parameters():
-            _homes[parameter] = weakref.ref(root)
-
-
-def sharing_of(parameters: Sequence[Tensor], ranks: str | None) -> dict[str, Any]:
-    """The arguments that `protect` needs for these parameters. `ranks` is a key of RANKS."""
-    try:
-        layouts.find_layout(parameters, None)
-    except ValueError:  # neither DDP nor a mesh spans the world
-        if ranks is None:
-            ranks = _guess(parameters)
-            remark(f"assuming that {RANKS[ranks]}; if that is wrong, pass --ranks")
-    else:
-        return {}
-    if ranks == "alone":
-        return {"process_group": dist.new_group([dist.get_rank()], use_local_synchronization=True)}
-    return {"process_group": dist.group.WORLD, "replicated": ranks == "copies"}
-
-
-def _guess(parameters: Sequence[Tensor]) -> str:
-    if layouts.is_sharded(parameters) or any(parallel.replica_groups(parameters)):
-        return "parts"
-    # Beside a distributed model, such as a linear probe that only one rank trains.
-    others = list(_homes)
-    is_aside = layouts.is_sharded(others) or parallel.live(nn.parallel.DistributedDataParallel)
-    return "alone" if is_aside else "copies"
+def _is_distributed(parameters: Sequence[Tensor]) -> bool:
+    return layouts.is_sharded(parameters) or any(parallel.ddps_of(parameters))

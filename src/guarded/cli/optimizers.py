@@ -18,19 +18,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guarded import terminating
-from guarded.cli import models
+from guarded.cli.models import ScriptModules
 from guarded.cli.remarks import remark
 from guarded.cli.summary import Tally
-from guarded.compiler import engine, frames, parallel
+from guarded.compiler import engine, frames
 from guarded.optim import own_steps, zero
 from guarded.optim.clipping import clip_grad_norm_, excess, is_non_finite
 from guarded.optim.layouts import is_sharded
 from guarded.optim.losses import probe_with
-from guarded.optim.protection import ProtectedOptimizer
+from guarded.optim.protection import FROM_THE_SCALER, ProtectedOptimizer, stepper_of
 from guarded.optim.scalars import as_scalar
 from guarded.optim.settings import Settings
 from guarded.optim.several import Several
@@ -41,79 +41,56 @@ from guarded.runlog.lines import path_of_rank
 from guarded.runlog.writing import may_append_to
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
-_FROM_THE_SCALER = ("grad_scale", "found_inf")
-_CLIPPED_BY = "clipped_by"
+_CLIPPED_BY = "clipped_by"  # the protected step reads it beside what a scaler has set
 
 
-class Adopted(ProtectedOptimizer):
-    """The protection of one of the script's optimizers."""
+class _Adopted:
+    """Leads the calls of one of the script's optimizers to the protected one."""
 
-    original: "weakref.ref[Optimizer]"
-    keeps_counts: bool  # in its state_dict, which is safe if torch's own code reads that
-    has_begun = False  # it has stepped
-    has_loaded_counts = knows_all_models = False
-    has_closure = False  # in its latest step
-
-    def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
-        kind = type(optimizer)
-        twin = object.__new__(kind)
-        twin.__dict__ = vars(optimizer)
-        super().__init__(twin, settings)
-        owners = {inspect.unwrap(getattr(kind, name)).__module__ for name in _STATE_METHODS}
-        vars(self).update(
-            original=weakref.ref(optimizer), keeps_counts=owners == {Optimizer.__module__}
-        )
-        self._in_a_trainer()
+    def __init__(self, original: Optimizer, protected: ProtectedOptimizer) -> None:
+        self.original, self.protected = weakref.ref(original), protected
+        self.stepper = stepper_of(protected)
+        self.stepper.ledger.losses_are_divided = True
+        methods = (inspect.unwrap(getattr(type(original), name)) for name in _STATE_METHODS)
+        # A key of ours in the state_dict is safe only if torch's own code reads that.
+        self.keeps_counts = {method.__module__ for method in methods} == {Optimizer.__module__}
+        self.has_stepped = self.has_loaded_counts = self.knows_all_models = False
+        self.has_closure = False  # in its latest step
 
     @property
     def parameters(self) -> list[Tensor]:
-        return self._stepper.ledger.holdings.refresh()
-
-    @property
-    def settings(self) -> Settings:
-        return self._stepper.settings
-
-    def configure(self, **changes: Any) -> None:
-        self._stepper.configure(**changes)
-
-    def settle(self) -> None:
-        self._stepper.ledger.settle(wait=True)
+        return self.stepper.ledger.holdings.refresh()
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         closure = kwargs.pop("closure", None)
         if args and (args[0] is None or callable(args[0])):
             closure, *args = args  # type: ignore[assignment]
-        self.has_closure, shared = closure is not None, vars(self.optimizer)
-        given = {name: shared.pop(name) for name in _FROM_THE_SCALER if name in shared}
-        vars(self).update(given)
+        self.has_closure, twin = closure is not None, self.protected.optimizer
+        given = {name: vars(twin).pop(name) for name in FROM_THE_SCALER if name in vars(twin)}
+        vars(self.protected).update(given)
         if args or kwargs:  # for a step that takes more than a closure
-            shared["step"] = functools.partial(self.optimizer.step, *args, **kwargs)
+            vars(twin)["step"] = functools.partial(twin.step, *args, **kwargs)
         try:
-            result = super().step(closure)
+            result = self.protected.step(closure)
         finally:
             for name in (*given, _CLIPPED_BY):
-                vars(self).pop(name, None)
-        shared.update(given)  # the scaler deletes them
+                vars(self.protected).pop(name, None)
+        vars(twin).update(given)  # the scaler deletes them
         return result
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        vars(self).pop(_CLIPPED_BY, None)
-        super().zero_grad(*args, **kwargs)
+        vars(self.protected).pop(_CLIPPED_BY, None)
+        self.protected.zero_grad(*args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         """An unused one has no key of ours: as a template for `torch.distributed.checkpoint.load`,
         it must fit a checkpoint from a run without guarded."""
-        if self.has_begun or self.has_loaded_counts:
-            return super().state_dict()
-        return self.optimizer.state_dict()
+        is_used = self.has_stepped or self.has_loaded_counts
+        return (self.protected if is_used else self.protected.optimizer).state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+        self.protected.load_state_dict(state_dict)
         self.has_loaded_counts = "guarded" in state_dict
-
-
-class _Engine(ProtectedOptimizer):
-    """The protection of one of the script's DeepSpeed engines."""
 
 
 @dataclasses.dataclass
@@ -125,14 +102,17 @@ class Protector:
 
     def __post_init__(self) -> None:
         # None for an optimizer that is left alone, and for a twin.
-        self._known = weakref.WeakKeyDictionary[Optimizer, Adopted | None]()
-        self._adopted: list[Adopted] = []  # also those whose last verdicts outlive their optimizer
-        self._stepping: list[Adopted] = []
+        self._known = weakref.WeakKeyDictionary[Optimizer, _Adopted | None]()
+        self._adopted: list[_Adopted] = []  # also those whose last verdicts outlive the original
+        self._stepping: list[_Adopted] = []
         self._own: list[ProtectedOptimizer] = []  # engines, and what the script protects itself
         self._diverters: set[Any] = set()
-        self._has_probed = self._may_have_an_engine = False
+        self._modules = ScriptModules()
+        self._has_probed = self._may_have_an_engine = self._is_protecting = False
 
     def install(self) -> None:
+        for name in ("__init__", "__setstate__"):
+            _tell_after(nn.Module, name, self._modules.add)
         _wrap(Optimizer, "__init__", self._made)
         _wrap(Optimizer, "__setstate__", self._unpickled)
         _wrap(Optimizer, "add_param_group", self._grown)
@@ -147,16 +127,12 @@ class Protector:
         _wrap(signal, "getsignal", terminating.get_handler)
 
     def finish(self) -> None:
-        for protected in (*self._adopted, *self._own):
-            self._count(protected)
+        for protected in [a.protected for a in self._adopted if a.has_stepped] + self._own:
+            self.tally.add(protected)
         self._adopted, self._own = [], []
 
-    def _count(self, protected: ProtectedOptimizer) -> None:
-        if not isinstance(protected, Adopted) or protected.has_begun:
-            self.tally.add(protected)
-
     def _made(self, init: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        """Not later, since the first batch may be the bad one."""
+        """It is adopted at once, since the first batch may be the bad one."""
         init(optimizer, *args, **kwargs)
         self._divert(type(optimizer))
         self._adopt(optimizer)
@@ -170,25 +146,30 @@ class Protector:
     def _grown(self, add: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         add(optimizer, *args, **kwargs)
         if (adopted := self._known.get(optimizer)) is not None:
-            adopted.configure(model=models.model_of(adopted.parameters))
+            adopted.stepper.configure(model=self._modules.model_of(adopted.parameters))
 
     def _protected(self, init: Any, protected: Any, inner: Any, *args: Any) -> None:
         init(protected, inner, *args)
-        if isinstance(protected, Adopted):
-            return
-        if not isinstance(protected, _Engine):
+        if not self._is_protecting:
             remark("the script protects an optimizer itself, and its options replace the flags")
+            self._replace_adopted(inner, protected)
+
+    def _replace_adopted(self, inner: Any, protected: ProtectedOptimizer) -> None:
         inner = inner.basic_optimizer if zero.is_engine(inner) else inner
         for member in inner.optimizers if isinstance(inner, Several) else [inner]:
             self._leave_alone(member)
         self._own.append(protected)
 
+    def _protect(self, inner: Any, **changes: Any) -> ProtectedOptimizer:
+        with replaced(self, "_is_protecting", True):
+            return ProtectedOptimizer(inner, dataclasses.replace(self.settings, **changes))
+
     def _protect_engines(self) -> None:
         """ZeRO steps the script's optimizer on flat partitions, once for each group."""
-        for found in filter(zero.is_engine, parallel.live(torch.nn.Module)):
+        for found in filter(zero.is_engine, self._modules.all()):
             inner = vars(found).get("basic_optimizer")
-            if inner is not None and self._known.get(inner) and found.zero_optimization():
-                _Engine(found, dataclasses.replace(self.settings, run_log=self._free_log()))
+            if inner is not None and self._known.get(inner) and found.zero_optimization():  # type: ignore[operator]
+                self._replace_adopted(found, self._protect(found, run_log=self._free_log()))
                 self.tally.begin()
 
     def _adopt(self, optimizer: Optimizer) -> None:
@@ -197,11 +178,14 @@ class Protector:
         if optimizer.defaults.get("differentiable"):
             remark("an optimizer with differentiable=True is not protected")
             return
-        model = models.model_of([p for group in optimizer.param_groups for p in group["params"]])
-        others = models.others_with_state()
-        settings = dataclasses.replace(self.settings, model=model, others=others, run_log=None)
-        adopted = self._known[optimizer] = Adopted(optimizer, settings)
-        self._known[adopted.optimizer] = None
+        twin = object.__new__(type(optimizer))
+        twin.__dict__ = vars(optimizer)
+        model = self._modules.model_of([p for group in twin.param_groups for p in group["params"]])
+        protected = self._protect(
+            twin, model=model, others=self._modules.with_state(), run_log=None
+        )
+        adopted = _Adopted(optimizer, protected)
+        self._known.update({optimizer: adopted, twin: None})
         self._adopted.append(adopted)
         self._may_have_an_engine = True
 
@@ -214,15 +198,16 @@ class Protector:
         for adopted in [adopted for adopted in self._adopted if adopted.original() is None]:
             self._adopted.remove(adopted)
             try:
-                adopted.settle()
+                adopted.stepper.ledger.settle(wait=True)
             finally:
-                self._count(adopted)
+                if adopted.has_stepped:
+                    self.tally.add(adopted.protected)
 
     def _divert(self, kind: type[Optimizer]) -> None:
         for name in ("step", "zero_grad", *_STATE_METHODS):
             if (method := getattr(kind, name)) not in self._diverters:
                 diverter = _wrap(kind, name, functools.partial(self._call, name))
-                if getattr(method, "hooked", False):  # torch's step without its hooks stays there
+                if getattr(method, "hooked", False):  # keep the way to the step without its hooks
                     diverter.__wrapped__ = method.__wrapped__
                 self._diverters.add(diverter)
         for name in dir(kind):
@@ -256,12 +241,12 @@ class Protector:
             # The script has made its other modules by now. First let go of those that it has
             # dropped, as the model of an earlier fold, or they would be found again.
             adopted.knows_all_models = True
-            adopted.configure(others=())
-            adopted.configure(others=models.others_with_state())
+            adopted.stepper.configure(others=())
+            adopted.stepper.configure(others=self._modules.with_state())
         return result
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        if (adopted := self._known[optimizer]) is None or adopted.has_begun:
+        if (adopted := self._known[optimizer]) is None or adopted.has_stepped:
             return
         self._let_go_of_the_dead()
         held = set(map(id, adopted.parameters))
@@ -273,11 +258,11 @@ class Protector:
         else:
             self._begin(adopted)
 
-    def _begin(self, adopted: Adopted) -> None:
+    def _begin(self, adopted: _Adopted) -> None:
         """By its first step the script has set up its ranks, and put DDP around the model."""
-        sharing = models.sharing_of(adopted.parameters, self.ranks)
-        adopted.configure(run_log=self._free_log(), **sharing)
-        adopted.has_begun = True
+        sharing = self._modules.sharing_of(adopted.parameters, self.ranks)
+        adopted.stepper.configure(run_log=self._free_log(), **sharing)
+        adopted.has_stepped = True
         self.tally.begin()
 
     def _free_log(self) -> str | None:
@@ -286,7 +271,7 @@ class Protector:
             return None
         stem, extension = os.path.splitext(self.settings.run_log)
         others = (f"{stem}.{number}{extension}" for number in itertools.count(2))
-        taken = {adopted.settings.run_log for adopted in self._adopted}
+        taken = {adopted.stepper.settings.run_log for adopted in self._adopted}
         free = (p for p in itertools.chain([stem + extension], others) if p not in taken)
         return next(p for p in free if may_append_to(path_of_rank(p, current_rank())))
 
@@ -313,11 +298,11 @@ class Protector:
         return is_one and bool(self._adopted) and not engine.in_backward()
 
     def _scaler_step(self, step: Any, scaler: Any, optimizer: Any, *args: Any, **more: Any) -> Any:
-        """Have the scaler hand its finding over. It would wait for it, and skip the step unseen."""
+        """Left to itself, the scaler would wait for the device and skip a step without telling."""
         if (adopted := self._known.get(optimizer)) is None:
             return step(scaler, optimizer, *args, **more)
-        if adopted.settings.scaler is not scaler:
-            adopted.configure(scaler=scaler)
+        if adopted.stepper.settings.scaler is not scaler:
+            adopted.stepper.configure(scaler=scaler)
         with replaced(optimizer, "_step_supports_amp_scaling", True):
             return step(scaler, optimizer, *args, **more)
 
@@ -343,7 +328,7 @@ class Protector:
         for adopted in self._adopted:
             held = {id(parameter) for parameter in adopted.parameters if parameter.grad is not None}
             if held and held <= clipped:
-                vars(adopted)[_CLIPPED_BY] = over
+                vars(adopted.protected)[_CLIPPED_BY] = over
             elif not held.isdisjoint(clipped):
                 remark(
                     "the script clips only a part of an optimizer's gradients at a time, so "
@@ -364,9 +349,23 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> Any:
     return wrapper
 
 
+def _tell_after(owner: type, name: str, tell: Callable[[Any], None]) -> None:
+    """From now on, `tell` gets each object on which this method has run. Dynamo can trace it."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    @frames.never_traced
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            tell(self)
+
+    setattr(owner, name, wrapper)
+
+
 @contextlib.contextmanager
 def _hidden(optimizer: Optimizer, name: str) -> Iterator[None]:
-    """What a scheduler or a trainer has put around this object's method has run already."""
+    """Hide what a scheduler or a trainer has put around this method, or it would run twice."""
     with replaced(optimizer, name, None):
         del vars(optimizer)[name]
         yield

@@ -20,6 +20,7 @@ from guarded.optim.spikes import Spikes
 from guarded.options import LEVELS, Options
 from guarded.ranks import current_rank
 from guarded.runlog import lines, writing
+from guarded.runtime import crashes, steps
 
 _EXAMPLES = """examples:
   guarded run train.py --lr 3e-4
@@ -61,12 +62,13 @@ def add_command(command: Callable[..., argparse.ArgumentParser]) -> None:
     add(
         "--loss-scaling",
         action=argparse.BooleanOptionalAction,
-        help="whether a scaler handles overflowing gradients (default: yes in float16)",
+        help="whether a scaler handles overflowing gradients (default: if a GradScaler is seen)",
     )
     add(
         "--rerun",
         action=argparse.BooleanOptionalAction,
-        help="whether a call is run again to find a fault in eager code (default: yes)",
+        help="whether a call is run again to find a fault in eager code "
+        "(default: only for a fault that is raised)",
     )
     add("--uninitialised", choices=("nan", "zero"), help="fill what torch.empty returns")
     add("--dump-dir", metavar="DIR", type=_path, help="write each probed graph here")
@@ -134,14 +136,8 @@ def _options(arguments: argparse.Namespace, protects: bool) -> Options:
 def _protection(arguments: argparse.Namespace) -> Settings:
     settings = Settings(
         max_norm=arguments.max_norm,
-        norm_type=2.0,
         on_fault="raise" if arguments.on_fault == "raise" else "skip",
         max_skips=10 if arguments.max_skips is None else arguments.max_skips,
-        model=None,
-        scaler=None,
-        process_group=None,
-        replicated=False,
-        reuse_norm=False,
         run_log=arguments.run_log,
         spikes=Spikes() if arguments.spikes else None,
     )
@@ -182,6 +178,7 @@ def _run_as_main(code: types.CodeType, spec: ModuleSpec | None) -> None:
 
 def _show(error: Exception) -> None:
     """As Python would, without the frames that started the script."""
+    crashes.explain_step(error, steps.current())
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         trace = trace.tb_next

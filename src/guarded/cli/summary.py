@@ -9,7 +9,7 @@ from pathlib import Path
 import guarded
 from guarded.cli.remarks import remark
 from guarded.fault import Fault, short_path
-from guarded.optim.protection import ProtectedOptimizer
+from guarded.optim.protection import ProtectedOptimizer, stepper_of
 from guarded.optim.zero import Partitions
 from guarded.ranks import current_rank
 from guarded.runlog import writing
@@ -46,11 +46,11 @@ class Tally:
         size = sum(p.numel() for group in protected.param_groups for p in group["params"])
         kind = type(protected.optimizer)
         name = f"{'DeepSpeed' if kind is Partitions else kind.__name__}, {size:,} weights"
-        steps, skipped = protected._in_this_process()
-        if steps:
+        stats, (loaded_steps, loaded_skips) = protected.stats, stepper_of(protected).ledger.loaded
+        if steps := int(stats.steps - loaded_steps):  # those of this process
             counts = self.counts.setdefault(name, _Counts())
             counts.steps += steps
-            counts.skipped += skipped
+            counts.skipped += int(stats.skipped - loaded_skips)
             counts.last_fault = protected.last_fault or counts.last_fault
             counts.alerts += protected.alerts
 
@@ -69,12 +69,7 @@ class Tally:
             if counts.alerts:
                 first = str(counts.alerts[0]).partition("\n")[0]
                 rows.append(("alerts", f"{len(counts.alerts)}; the first: {first}"))
-        rows.append(
-            (
-                "coverage",
-                str(guarded.coverage()) if self.has_compiled() else _NO_COVERAGE,
-            )
-        )
+        rows.append(("coverage", str(guarded.coverage()) if self.has_compiled() else _NO_COVERAGE))
         rows.append(("files", "\n".join(self._files()) or "none; see --run-log and --fault-dir"))
         lines = [f"guarded: summary{f' of rank {self.rank}' if self.rank else ''}"]
         for label, text in rows:
@@ -82,7 +77,7 @@ class Tally:
         sys.stderr.write("\n".join(lines) + "\n")
 
     def _files(self) -> list[str]:
-        writing.flush_all()  # a log that two optimizers share is parted when it is written
+        writing.flush_all()  # a log may still get another name when it is written
         logs = dict.fromkeys(writing.opened[self.earlier_logs :])
         files = [f"{short_path(log)} (open it with `guarded report`)" for log in logs]
         if self.fault_dir is not None and os.path.isdir(self.fault_dir):

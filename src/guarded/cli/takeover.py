@@ -17,6 +17,7 @@ from guarded.backends import Backend
 from guarded.cli.optimizers import Protector
 from guarded.cli.remarks import remark
 from guarded.cli.summary import Tally
+from guarded.compiler import parallel
 from guarded.optim.settings import Settings
 from guarded.options import PREFIX, Options
 from guarded.runtime.control import check
@@ -72,7 +73,7 @@ class Takeover:
         @functools.wraps(compile)
         def guarded_compile(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_dynamo_compiling():
-                kwargs = self._guarded(kwargs, sys._getframe(1).f_globals.get("__name__", ""))
+                kwargs = self._guarded(kwargs, parallel.calling_module())
             return compile(*args, **kwargs)
 
         torch.compile = guarded_compile

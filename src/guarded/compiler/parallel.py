@@ -1,49 +1,80 @@
-"""What DDP, FSDP2 and optimizers know about parameters, which do not point back at them."""
+"""Which DDP or FSDP2 holds a parameter. A parameter does not point back at either.
 
-import gc
+FSDP2 keeps a table of its modules. DDP keeps none, so torch's registration hooks tell us of each.
+"""
+
+import dataclasses
+import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping
+from torch.nn.modules import module as hooks
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
+
+from guarded.compiler.frames import never_traced
 
 _WRAPPERS = (
     *("DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel", "ReplicateModule"),
     *("DeepSpeedEngine", "ShardedModule"),
 )
 
-_replica_groups = WeakIdKeyDictionary()  # by parameter: the process group of its DDP, or None
-_replicas = WeakIdKeyDictionary()  # and that DDP
-_optimized = WeakIdKeyDictionary()
 
+@dataclasses.dataclass
+class _Seen:
+    """Facts about live modules, which `guarded.reset()` must not forget."""
 
-def replica_groups(parameters: Sequence[Tensor], model: nn.Module | None = None) -> list[Any]:
-    """For each parameter, the process group over which DDP copies it, or None."""
-    if any(parameter not in _replica_groups for parameter in parameters):
-        given = () if model is None else model.modules()
-        for wrapper in (*_among(given, DistributedDataParallel), *live(DistributedDataParallel)):
-            ignored = getattr(wrapper, "parameters_to_ignore", ())
-            for name, parameter in wrapper.module.named_parameters():
-                if name not in ignored:
-                    _replica_groups[parameter] = wrapper.process_group
-                    _replicas[parameter] = weakref.ref(wrapper)
-    return [_replica_groups.setdefault(parameter, None) for parameter in parameters]
-
-
-def replicas(parameters: Sequence[Tensor]) -> list["weakref.ref[nn.Module]"]:
-    """The DDP modules that `replica_groups` has found around these parameters."""
-    return list(
-        {id(found): found for found in filter(None, map(_replicas.get, parameters))}.values()
+    registrations: int = 0  # of a submodule, a parameter or a buffer, on any module
+    # By DDP: the ids of the parameters that it copies. A weak reference to a parameter would make
+    # `torch.utils.swap_tensors` refuse it.
+    copied: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
     )
 
 
-def is_joining(replica: "weakref.ref[Any]") -> bool:
+seen = _Seen()
+
+
+@never_traced
+def _on_registration(owner: nn.Module, name: str, value: object) -> None:
+    if torch.compiler.is_dynamo_compiling():  # which traces this where a forward assigns a buffer
+        return
+    seen.registrations += 1
+    if isinstance(owner, DistributedDataParallel) and isinstance(value, nn.Module):
+        _note_ddp(owner, value)
+    elif isinstance(value, DistributedDataParallel):  # as when it is given to torch.compile
+        _note_ddp(value, value.module)
+
+
+hooks.register_module_module_registration_hook(_on_registration)
+hooks.register_module_parameter_registration_hook(_on_registration)
+hooks.register_module_buffer_registration_hook(_on_registration)
+
+
+def _note_ddp(ddp: nn.Module, model: nn.Module) -> None:
+    ignored = getattr(ddp, "parameters_to_ignore", ())
+    seen.copied[ddp] = {id(p) for name, p in model.named_parameters() if name not in ignored}
+
+
+def note_ddps(modules: Iterable[nn.Module]) -> None:
+    """No hook has seen a DDP that was copied, unpickled, or made before guarded was imported."""
+    for module in modules:
+        if isinstance(module, DistributedDataParallel):
+            _note_ddp(module, module.module)
+
+
+def ddps_of(parameters: Sequence[Tensor]) -> list[Any]:
+    """For each parameter, the newest DDP that copies it, or None."""
+    known = list(seen.copied.items())[::-1]
+    return [next((ddp for ddp, ids in known if id(p) in ids), None) for p in parameters]
+
+
+def is_joining(ddp: Any) -> bool:
     """torch leaves this set once a `Join` has been made, and DDP goes on acting on it."""
-    wrapper = replica()
-    return wrapper is not None and wrapper._join_config.enable
+    return ddp is not None and ddp._join_config.enable
 
 
 def fsdp_records(parameters: Iterable[Tensor]) -> list[Any]:
@@ -51,7 +82,6 @@ def fsdp_records(parameters: Iterable[Tensor]) -> list[Any]:
     sharded = {id(parameter) for parameter in parameters if hasattr(parameter, "device_mesh")}
     if not sharded:
         return []
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
     def is_ours(record: Any) -> bool:
         # Until its first forward, FSDP2 does not know of a parameter that a loader has put in.
@@ -59,7 +89,14 @@ def fsdp_records(parameters: Iterable[Tensor]) -> list[Any]:
         held = getattr(where.module, where.param_name, None)
         return not sharded.isdisjoint([id(record.sharded_param), id(held)])
 
-    return [r for r in live(FSDPParam) if hasattr(r, "sharded_param") and is_ours(r)]
+    states = {reference() for reference in list(_module_state_mapping.values())}
+    groups = (group for state in states for group in _fsdp_groups(state) if group is not None)
+    return [record for group in groups for record in group.fsdp_params if is_ours(record)]
+
+
+def _fsdp_groups(state: Any) -> list[Any]:
+    """Older versions of torch have one group for each module."""
+    return getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
 
 
 def gathered(records: Iterable[Any]) -> list[Tensor]:
@@ -67,27 +104,21 @@ def gathered(records: Iterable[Any]) -> list[Tensor]:
     return [record._unsharded_param for record in records if hasattr(record, "_unsharded_param")]
 
 
-def is_optimized(weight: Tensor) -> bool:
-    """Whether an optimizer held it when this was first asked."""
-    if weight not in _optimized:
-        groups = (
-            group for found in live(Optimizer) for group in vars(found).get("param_groups", ())
-        )
-        _optimized[weight] = any(held is weight for group in groups for held in group["params"])
-    return _optimized[weight]  # type: ignore[no-any-return]
-
-
-def live(kind: type) -> list[Any]:
-    return _among(gc.get_objects(), kind)
-
-
-def _among(objects: Iterable[Any], kind: type) -> list[Any]:
-    # Not isinstance, which asks proxies and deprecated objects for their class.
-    return [candidate for candidate in objects if kind in type(candidate).__mro__]
-
-
 def communicates(module: nn.Module) -> bool:
-    """Whether a call of this module would start on the books or the collectives of its ranks."""
+    """Whether a call of this module would start a collective, or count as a step of its wrapper."""
     is_sharded = any(hasattr(p, "device_mesh") for p in module.parameters(recurse=False))
     kinds = {kind.__name__ for kind in type(module).__mro__}
     return is_sharded or not kinds.isdisjoint(_WRAPPERS)
+
+
+def stepping_engine() -> Any:
+    """The DeepSpeed engine whose step is on the stack, or None."""
+    frame: Any = sys._getframe(1) if "deepspeed" in sys.modules else None
+    while frame is not None and frame.f_code.co_name != "_take_model_step":
+        frame = frame.f_back
+    return frame and frame.f_locals.get("self")
+
+
+def calling_module() -> str:
+    """The name of the Python module whose code has called the caller."""
+    return str(sys._getframe(2).f_globals.get("__name__", ""))

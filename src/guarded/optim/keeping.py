@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from guarded import migration
 from guarded.blame import names
 from guarded.blame.finding import Finding
 from guarded.compiler.frames import uncompiled
 from guarded.fault import Fault
-from guarded.optim import statistics
 from guarded.optim.decisions import Decision
 from guarded.optim.explaining import SPOILT_SINCE
 from guarded.optim.ownership import Holdings
@@ -48,7 +48,7 @@ class Keeper:
         if settings.model is not None:
             models.insert(0, (uncompiled(settings.model), ""))
         for model, _ in models:
-            statistics.remove_hooks(model)
+            migration.remove_old_hooks(model)
         self.state.add(models)
 
     def consider(self, models: Sequence[nn.Module], in_a_forward: bool = False) -> None:

@@ -19,12 +19,12 @@ _ASK = "pass process_group=, with all the ranks that hold a part of the model"
 class Layout:
     group: Any
     holders: Sequence[int]  # by parameter: how many ranks of the group hold a shard or a copy
-    replicas: Sequence["weakref.ref[nn.Module]"] = ()  # the DDP modules among them
+    ddps: Sequence["weakref.ref[nn.Module]"] = ()  # around the parameters
     is_plain_ddp: bool = False
 
     def joins(self) -> bool:
         """Whether DDP's `Join` lets ranks stop early. Those would never come to our all-reduce."""
-        if not any(map(parallel.is_joining, self.replicas)):
+        if not any(parallel.is_joining(ddp()) for ddp in self.ddps):
             return False
         if not self.is_plain_ddp:
             raise RuntimeError(
@@ -62,9 +62,11 @@ def find_layout(
         return None
     plain = [parameter for parameter in parameters if not hasattr(parameter, "device_mesh")]
     meshes = {p.device_mesh: None for p in parameters if hasattr(p, "device_mesh")}
-    groups = parallel.replica_groups(plain, model)
+    parallel.note_ddps(() if model is None else model.modules())
+    ddps = set(parallel.ddps_of(plain))
+    groups = {ddp.process_group for ddp in ddps if ddp is not None}
     ranks = {mesh: frozenset(mesh.mesh.flatten().tolist()) for mesh in meshes}
-    ranks |= {g: frozenset(dist.get_process_group_ranks(g)) for g in set(groups) if g is not None}
+    ranks |= {one: frozenset(dist.get_process_group_ranks(one)) for one in groups}
     if group is None:
         group = _default_group(ranks, bool(meshes), replicated)
     members = frozenset(dist.get_process_group_ranks(group))
@@ -78,13 +80,12 @@ def find_layout(
         p.device_mesh.size() if hasattr(p, "device_mesh") and _is_root(p.device_mesh) else stage
         for p in parameters
     ]
-    replicas = parallel.replicas(plain)
-    is_plain_ddp = not meshes and None not in groups and set(ranks.values()) == {members}
-    return Layout(group, holders, replicas, is_plain_ddp)
+    is_plain_ddp = not meshes and None not in ddps and set(ranks.values()) == {members}
+    return Layout(group, holders, [weakref.ref(d) for d in ddps if d is not None], is_plain_ddp)
 
 
 def reduce_partial(parameters: Sequence[Tensor]) -> None:
-    """A sum of unknown terms has no norm. Finish it now, as the optimizer would have to."""
+    """A `Partial` gradient has no norm until its ranks have summed it, so sum it now."""
     for parameter in parameters:
         gradient: Any = parameter.grad
         if any(kind.is_partial() for kind in getattr(gradient, "placements", ())):
@@ -98,7 +99,8 @@ def _default_group(ranks: dict[Any, frozenset[int]], has_meshes: bool, replicate
     if not sets:
         raise ValueError(
             f"there are {world} ranks, and neither DDP nor a DTensor says how they share these "
-            f"parameters. For pipeline stages, {_ASK}. If you all-reduce the gradients yourself, "
+            "parameters. For a DDP that was copied, or made before guarded was imported, pass it "
+            f"as model=. For pipeline stages, {_ASK}. If you all-reduce the gradients yourself, "
             "pass replicated=True. For a model of this rank alone, pass a group of one"
         )
     raise ValueError(

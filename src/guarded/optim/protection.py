@@ -1,4 +1,8 @@
-"""An optimizer that clips, and skips bad steps, without making the host wait."""
+"""An optimizer that clips, and skips bad steps, without making the host wait.
+
+`ProtectedOptimizer` is the one wrapper. `Several` and `zero.Partitions` show it a list of
+optimizers, or a DeepSpeed engine, as one optimizer.
+"""
 
 import dataclasses
 import functools
@@ -24,7 +28,7 @@ _KEY, _VERSION = "guarded", 1  # of the counts in a state_dict
 _COUNTS = ("steps", "skipped", "skipped_in_a_row")
 _HISTORY = "spikes"  # beside the counts, only where spikes are skipped
 
-_FROM_THE_SCALER = ("grad_scale", "found_inf")
+FROM_THE_SCALER = ("grad_scale", "found_inf")  # a GradScaler sets these around a step
 
 Number = TypeVar("Number", float, Tensor)
 
@@ -156,14 +160,14 @@ class ProtectedOptimizer(Optimizer):
             optimizer.attach(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("optimizer", *_FROM_THE_SCALER) or name.startswith("__"):
+        if name in ("optimizer", *FROM_THE_SCALER) or name.startswith("__"):
             raise AttributeError(name)
         if own_steps.is_own_step(kind := type(self.optimizer), name):
             return functools.partial(own_steps.refuse, kind, name)
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FROM_THE_SCALER or name in vars(self) or hasattr(type(self), name):
+        if name in FROM_THE_SCALER or name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, value)
         else:
             setattr(self.optimizer, name, value)
@@ -227,7 +231,7 @@ class ProtectedOptimizer(Optimizer):
             if not isinstance(error, Exception):  # as Ctrl-C, whose handler may save the model
                 self._stepper.abandon()
             # GradScaler would leave these behind, and multiply the next scale by the old one.
-            for name in _FROM_THE_SCALER:
+            for name in FROM_THE_SCALER:
                 vars(self).pop(name, None)
             raise
 
@@ -273,6 +277,7 @@ class ProtectedOptimizer(Optimizer):
         self._set_counts(counts)
 
     def _in_a_trainer(self) -> None:
+        """A trainer divides each loss by the number of micro-batches before it is probed."""
         self._stepper.ledger.losses_are_divided = True
 
     def _keep_present_state(self) -> None:
@@ -284,13 +289,8 @@ class ProtectedOptimizer(Optimizer):
         """Of the last step: a 0-dim flag on the device."""
         return self._stepper.ledger.decider.head[Flag.SKIP] > 0
 
-    def _in_this_process(self) -> tuple[int, int]:
-        """The steps and the skips, without those that came with a checkpoint."""
-        stats, (steps, skipped) = self.stats, self._stepper.ledger.loaded
-        return int(stats.steps - steps), int(stats.skipped - skipped)
-
     def _create_state(self) -> None:
-        """No step of the training: it is not counted, and the other ranks may not be making it."""
+        """Step only to create the state. This is not counted, and one rank may do it alone."""
         half = [
             p for group in self.param_groups for p in group["params"] if p.dtype is torch.float16
         ]
@@ -317,9 +317,15 @@ class ProtectedOptimizer(Optimizer):
         self._set_counts({**self._counts(), "steps": steps})
 
 
+def stepper_of(protected: ProtectedOptimizer) -> Stepper:
+    return protected._stepper
+
+
 class _Prepared(ProtectedOptimizer):
-    """For an optimizer that accelerate has wrapped already. The protection goes inside its wrapper,
-    which knows when gradients are whole, and this leads the user's calls through both."""
+    """A handle on a protected optimizer that lies inside accelerate's wrapper.
+
+    That wrapper knows when gradients are whole, so the user's calls must pass through it first.
+    """
 
     def __init__(self, wrapper: Any, protected: ProtectedOptimizer) -> None:
         type(wrapper).__init__(wrapper, protected, False, wrapper.scaler)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from guarded.compiler import parallel
 from guarded.compiler.frames import uncompiled
 from guarded.optim.clipping import order_of
 from guarded.optim.layouts import require_group
@@ -17,16 +18,16 @@ from guarded.options import require_one_of
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    max_norm: float | Tensor | None
-    norm_type: float
-    on_fault: str
-    max_skips: int | None
-    model: nn.Module | None
-    scaler: Any
-    process_group: Any
-    replicated: bool
-    reuse_norm: bool
-    run_log: Any
+    max_norm: float | Tensor | None = None
+    norm_type: float = 2.0
+    on_fault: str = "skip"
+    max_skips: int | None = 10
+    model: nn.Module | None = None
+    scaler: Any = None
+    process_group: Any = None
+    replicated: bool = False
+    reuse_norm: bool = False
+    run_log: Any = None
     spikes: Spikes | None = None  # True and False are taken too
     health_every: int | None = 50
     others: tuple[nn.Module, ...] = ()  # whose state goes back too; `model` gives the names
@@ -61,6 +62,7 @@ def split_models(given: Any, parameters: Iterable[Tensor]) -> dict[str, Any]:
         if not isinstance(model, nn.Module):
             kind = f"a list that holds {type(model).__name__}" if is_list else type(model).__name__
             raise TypeError(f"model must be a torch.nn.Module or a list of them, not {kind}")
+        parallel.note_ddps(model.modules())  # now, since `as_one` takes DDP off
     ids = set(map(id, parameters))
     trained = [model for model in models if not ids.isdisjoint(map(id, model.parameters()))]
     named = {id(model): model for model in trained or models[:1]}
@@ -80,7 +82,7 @@ def as_one(models: Sequence[nn.Module]) -> nn.Module | None:
 
 def _limit(max_norm: Any) -> float | Tensor:
     if isinstance(max_norm, Tensor) and not max_norm.is_cpu:
-        return as_scalar(max_norm)  # to check it would be a wait
+        return as_scalar(max_norm)  # not checked, since the host would have to wait for its value
     try:
         limit = float(as_scalar(max_norm))
     except TypeError:

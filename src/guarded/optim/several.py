@@ -1,6 +1,7 @@
 """Several optimizers as one, with the groups of all and one `state_dict` in torch's format."""
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from torch.optim import Optimizer
@@ -8,8 +9,11 @@ from torch.optim import Optimizer
 _OWN_KEYS = "optimizers"  # what each has in its state_dict beside state and groups, if any has
 
 
-class _State(MutableMapping[Any, Any]):
+class _State(ChainMap[Any, Any]):
+    """The states of all. A new entry goes to the optimizer that holds that parameter."""
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(*(optimizer.state for optimizer in reversed(optimizers)))
         self._optimizers = optimizers
 
     def _of(self, key: Any) -> Any:
@@ -27,18 +31,6 @@ class _State(MutableMapping[Any, Any]):
 
     def __delitem__(self, key: Any) -> None:
         del self._of(key)[key]
-
-    def __contains__(self, key: Any) -> bool:
-        return any(key in optimizer.state for optimizer in self._optimizers)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (key for optimizer in self._optimizers for key in optimizer.state)
-
-    def __len__(self) -> int:
-        return sum(len(optimizer.state) for optimizer in self._optimizers)
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401 (indexing would add the key)
 
 
 class Several(Optimizer):

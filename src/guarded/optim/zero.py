@@ -7,7 +7,6 @@ take its step or drop it, as it drops one that overflows. Nothing here imports D
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from guarded.compiler import parallel
 from guarded.fault import NonFiniteError
 from guarded.optim.losses import probe_loss
 from guarded.optim.settings import Settings
@@ -29,10 +29,7 @@ def is_engine(value: object) -> bool:
 
 def engine_around(optimizer: Optimizer) -> Any:
     """The engine whose ZeRO step is calling this optimizer, or None."""
-    frame: Any = sys._getframe(1) if "deepspeed" in sys.modules else None
-    while frame is not None and frame.f_code.co_name != "_take_model_step":
-        frame = frame.f_back
-    engine = frame and frame.f_locals.get("self")
+    engine = parallel.stepping_engine()
     is_zero = is_engine(engine) and engine.zero_optimization()
     return engine if is_zero and engine.optimizer.optimizer is optimizer else None
 
@@ -134,8 +131,9 @@ class Partitions(Optimizer):
         self._count_on(protected)
 
     def _count_on(self, protected: Any) -> None:
+        """Go on from the engine's own counts. It counts a step only at the end of it."""
         engine = self._engine
-        steps = engine.global_steps + (engine_around(self._zero.optimizer) is engine)  # mid-step
+        steps = engine.global_steps + (engine_around(self._zero.optimizer) is engine)
         counts = {**protected.state_dict()[_KEY], "steps": steps, "skipped": engine.skipped_steps}
         protected.load_state_dict({_KEY: counts})
 
@@ -166,7 +164,7 @@ class Partitions(Optimizer):
             self._update()
 
     def _raising_after(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """An error from the middle of the engine's step would leave its counters out of step."""
+        """Raise only at the end of the engine's step, so that its counters stay right."""
 
         def whole_step(*args: Any, **kwargs: Any) -> None:
             step(*args, **kwargs)

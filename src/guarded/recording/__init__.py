@@ -1,1 +1,0 @@
-"""Only the first address of `guarded.testing.held_back`, which programs may import."""

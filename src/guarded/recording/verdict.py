@@ -1,3 +1,0 @@
-from guarded.testing import held_back
-
-__all__ = ["held_back"]
