@@ -17,17 +17,17 @@ from typing import Any
 _PATIENCE = 10.0  # seconds; a device or a disk that hangs must not keep the process alive
 _MAIN_THREADS_TURN = 1.0  # seconds
 
-# What runs before the process dies, in this order. Only the last may run if the script goes on.
+# What runs before the process dies, in this order. If the script has a handler, only `flushes` run.
 reports: list[Callable[[], None]] = []  # of the verdicts that are still on their way
 summaries: list[Callable[[], None]] = []
 flushes: list[Callable[[], None]] = []
 
-# Not those of `signal`, which take our default for the real one.
+# The functions of `signal` would turn our `_Default` into `SIG_DFL`.
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 
 
 class _InFront:
-    """Of the script's own handler, to which it is equal."""
+    """Flushes our files and then calls the script's own handler, to which it compares equal."""
 
     def __init__(self, theirs: Any) -> None:
         self.theirs = theirs

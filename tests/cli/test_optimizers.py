@@ -1,5 +1,6 @@
 """`guarded run --protect` on scripts that know nothing of it."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -407,11 +408,12 @@ trainer = pl.Trainer(max_epochs=1, accelerator="cpu", devices=2, strategy="ddp")
 trainer.fit(torch.compile(Model()), iter(batches))
 """
 ZERO = """
-import deepspeed
+import deepspeed, gc
 join(int(os.environ["RANK"]))
 config = {"train_micro_batch_size_per_gpu": 3, "zero_optimization": {"stage": 2}}
 optimizer = torch.optim.Adam(model.parameters())
 engine, *_ = deepspeed.initialize(model=torch.compile(model), optimizer=optimizer, config=config)
+gc.freeze()
 for x in batches:
     engine.backward(engine(x).square().mean())
     engine.step()
@@ -615,6 +617,45 @@ def test_a_second_log_passes_over_a_file_of_the_users(run, capsys):
     assert run(script_of(ADAM, LOOP, second, LOOP), "--run-log", "run.jsonl", "train.py") == 0
     assert "run.3.jsonl (open it" in capsys.readouterr().err
     assert Path("run.2.jsonl").read_text() == "mine\n"
+
+
+def test_models_are_found_in_a_frozen_heap(run, capsys):
+    frozen = f"import gc; gc.freeze(); {ADAM}"
+    try:
+        assert (
+            run(script_of(NORM.format("", 4), frozen, LOOP, FINITE), "--protect", "train.py") == 0
+        )
+    finally:
+        gc.unfreeze()
+    assert "5 steps, 1 skipped" in capsys.readouterr().err
+
+
+def test_a_module_that_is_made_in_a_compiled_call_breaks_no_graph(run, capsys):
+    script = """
+    class Square(nn.Module):
+        def forward(self, y):
+            return y.square()
+
+    @torch.compile(fullgraph=True)
+    def loss_of(x):
+        y = Square()(model(x))
+        return nn.L1Loss()(y, torch.zeros_like(y)) + nn.BCEWithLogitsLoss()(y, y.detach())
+
+    loss_of(batches[0])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        nn.Linear(1, 1)
+        loss_of(batches[0])
+    """
+    assert run(script_of(ADAM, script, LOOP), "--protect", "train.py") == 0
+    assert "5 steps, 1 skipped" in capsys.readouterr().err
+
+
+def test_another_error_that_ends_the_script_tells_of_the_nan(run, capsys):
+    script = "torch.distributions.Normal(torch.compile(lambda x: model(x))(batches[2]), 1, True)"
+    assert run(script_of(ADAM, script), "--protect", "train.py") == 1
+    shown = capsys.readouterr().err
+    assert "ValueError: Expected parameter loc" in shown
+    assert "NaN came in with the input" in shown
 
 
 def test_the_models_of_earlier_folds_are_freed(run):

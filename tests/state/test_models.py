@@ -1,5 +1,6 @@
 """What a skip does to the buffers and attributes of a model, and what it must leave alone."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import guarded
+from guarded.state.inventory import Inventory
 from guarded.testing import held_back
 
 LARGE = 2**20  # elements, which is more than the first step copies unseen
@@ -163,6 +165,74 @@ def test_state_that_appears_and_grows(start, delivery):
         step(model, optimizer, scale)
     guarded.check()
     assert (optimizer.stats.skipped, model.bank.shape) == (2, (24, 4))
+
+
+class Late(nn.Sequential):
+    """Many modules, and no state until `start` is set."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), *(nn.Identity() for _ in range(40)))
+        self.start = None
+
+    def forward(self, x):
+        if hasattr(self, "mean"):
+            self.mean.lerp_(x.mean(0), 0.5)
+        elif self.start is not None:
+            self.start(self, "mean", x.mean(0))
+        return self[0](x) - getattr(self, "mean", 0)
+
+
+def after_many_steps(start):
+    model = Late()
+    optimizer = protected(model, model=model)
+    for _ in range(20):
+        step(model, optimizer)
+    model.start = start
+    return model, optimizer
+
+
+def test_a_model_without_state_is_seldom_searched_for_it(monkeypatch):
+    (model, optimizer), searches = after_many_steps(None), []
+    search = Inventory.is_out_of_date
+    monkeypatch.setattr(Inventory, "is_out_of_date", lambda s: searches.append(s) or search(s))
+    for _ in range(48):
+        step(model, optimizer)
+    assert 1 <= len(searches) <= 4
+
+
+@pytest.mark.parametrize(("start", "steps"), [(nn.Module.register_buffer, 1), (setattr, 12)])
+def test_state_that_appears_late_in_a_model_without_any_is_kept(start, steps, delivery):
+    model, optimizer = after_many_steps(start)
+    for _ in range(steps):
+        step(model, optimizer)
+    before = model.mean.clone()
+    step(model, optimizer, math.nan)
+    assert torch.equal(model.mean, before)
+
+
+@pytest.mark.parametrize("start", [nn.Module.register_buffer, setattr])
+@pytest.mark.parametrize("delay", [0, 2])
+def test_state_that_a_bad_batch_brings_late_is_taken_out(start, delay):
+    with held_back(delay) if delay else contextlib.nullcontext() as clock:
+        model, optimizer = after_many_steps(start)
+        for scale in (math.nan, *[1.0] * 6):
+            step(model, optimizer, scale)
+            if delay:
+                clock.tick()
+        guarded.check()
+    assert model.mean.isfinite().all()
+    assert optimizer.stats.skipped <= (2 + delay if delay and start is setattr else 1)
+
+
+def test_assigning_a_buffer_breaks_no_graph_and_new_modules_compile_nothing_more():
+    model = Centred(assign)
+    forward = torch.compile(model, backend=guarded.backend(inner="aot_eager"), fullgraph=True)
+    optimizer = protected(model)
+    step(forward, optimizer)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        normed()
+        step(forward, optimizer)
+        assert_a_skip_leaves(model, forward, optimizer)
 
 
 def test_a_cache_that_has_grown_and_a_new_buffer_stay(delivery):

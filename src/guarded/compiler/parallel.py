@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable_state import _module_state_mapping
 from torch.nn.modules import module as hooks
 from torch.nn.parallel import DistributedDataParallel
 
@@ -40,13 +39,14 @@ seen = _Seen()
 
 @never_traced
 def _on_registration(owner: nn.Module, name: str, value: object) -> None:
-    if torch.compiler.is_dynamo_compiling():  # which traces this where a forward assigns a buffer
+    # Dynamo traces this hook where a forward assigns a buffer, and must find nothing to do.
+    if torch.compiler.is_dynamo_compiling() or value is None:
         return
     seen.registrations += 1
-    if isinstance(owner, DistributedDataParallel) and isinstance(value, nn.Module):
-        _note_ddp(owner, value)
-    elif isinstance(value, DistributedDataParallel):  # as when it is given to torch.compile
-        _note_ddp(value, value.module)
+    if isinstance(value, nn.Module):
+        note_ddps([value])  # as when one is given to torch.compile
+        if isinstance(owner, DistributedDataParallel) and name == "module":
+            _note_ddp(owner, value)
 
 
 hooks.register_module_module_registration_hook(_on_registration)
@@ -62,7 +62,7 @@ def _note_ddp(ddp: nn.Module, model: nn.Module) -> None:
 def note_ddps(modules: Iterable[nn.Module]) -> None:
     """No hook has seen a DDP that was copied, unpickled, or made before guarded was imported."""
     for module in modules:
-        if isinstance(module, DistributedDataParallel):
+        if isinstance(module, DistributedDataParallel) and hasattr(module, "module"):
             _note_ddp(module, module.module)
 
 
@@ -82,6 +82,7 @@ def fsdp_records(parameters: Iterable[Tensor]) -> list[Any]:
     sharded = {id(parameter) for parameter in parameters if hasattr(parameter, "device_mesh")}
     if not sharded:
         return []
+    from torch.distributed._composable_state import _module_state_mapping
 
     def is_ours(record: Any) -> bool:
         # Until its first forward, FSDP2 does not know of a parameter that a loader has put in.

@@ -27,7 +27,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def compiled_inside_checkpoints(model: nn.Module, backend: Backend) -> Iterator[Callable[[], None]]:
     """Yields what to call before each forward: trl switches checkpointing off and on again around
     its reference model, and that gives every layer a new checkpoint function."""
-    # A recomputation must run the graph that its forward did, so no static one may come first.
+    # Dynamic from the start, since a recomputation must run the same graph as its forward.
     run = torch.compile(_call, backend=backend, dynamic=True)
     layers = [
         vars(module)

@@ -131,7 +131,7 @@ class GuardedCallback(Callback):
             self._renew()
         if list(self._protected) != trainer.optimizers:  # another callback has replaced one
             self._protect(trainer, pl_module)
-        if self._has_run_hooks:  # which reset metrics and note the best ones; a skip must keep that
+        if self._has_run_hooks:  # they may have reset a metric, and a skip must not undo that
             self._has_run_hooks = False
             for protected in self._protected.values():
                 protected._keep_present_state()
@@ -143,7 +143,7 @@ class GuardedCallback(Callback):
             stats = protected.device_stats
             for name, value in (("grad_norm", stats.norm), ("skipped_steps", stats.skipped)):
                 pl_module.log(f"guarded/{name}{suffix}", value.float(), on_step=True)
-        # Past `log`, which would move each of thousands of numbers to the device and back.
+        # Not through `log`, which would move thousands of numbers to the device and back.
         connector = trainer._logger_connector
         if connector.should_update_logs and trainer.global_step != self._step_before_batch:
             metrics = (item for p in self._protected.values() for item in p.metrics().items())
@@ -176,7 +176,7 @@ class GuardedCallback(Callback):
                 if index:
                     options.pop("run_log", None)  # a log tells of one optimizer
                 protected = guarded.protect(optimizer, model=pl_module, scaler=scaler, **options)
-                if trainer.global_step:  # which counts the steps of all optimizers
+                if trainer.global_step:  # it counts the steps of all optimizers
                     protected._count_from(trainer.global_step // len(trainer.optimizers))
             self._protected[optimizer] = protected
             if pl_module.automatic_optimization:
@@ -190,7 +190,7 @@ class GuardedCallback(Callback):
         return functools.reduce(torch.add, counts, torch.zeros((), dtype=torch.long))
 
     def _after_logging(self, trainer: Trainer, log_step: Callable[[], None]) -> None:
-        """The loggers get the step as it was. The means, and the callbacks that watch them, not."""
+        """Log the step as it was. If it was skipped, then take it out of the running means."""
         log_step()
         if self._means is not None and trainer.global_step != self._step_before_batch:
             self._means.after_step(trainer._results, self._skipped())

@@ -179,7 +179,7 @@ class GuardedTrainer(Trainer):
         return prepared
 
     def _prepare_and_protect_engine(self, prepare: Any, *args: Any, **kwargs: Any) -> Any:
-        """At once, since DeepSpeed's checkpoint is loaded next. Its own config says how to clip."""
+        """Protect it before its checkpoint is loaded. DeepSpeed's config says how to clip."""
         prepared = prepare(*args, **kwargs)
         for engine in filter(zero.is_engine, prepared if isinstance(prepared, tuple) else ()):
             self.protected_optimizer = guarded.protect(

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,59 +24,47 @@ from guarded.state.snapshot import Spoilt
 
 log = logging.getLogger("guarded")
 
-_keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
-
 
 class Keeper:
     def __init__(self, holdings: Holdings, settings: Settings) -> None:
         self._holdings, self.state = holdings, ModelState(lambda: holdings.ids)
         self._forward = steps.latest  # the newest one that a step has dealt with
         self._had_run = bool(steps.latest.records)
-        self._others: list[nn.Module] = []  # that are kept only because the settings list them
         self.configure(settings)
         self.consider(list(pending.compiled_models))
-        _keepers.add(self)
 
     def configure(self, settings: Settings) -> None:
+        models = [] if settings.model is None else [uncompiled(settings.model)]
         others = list(map(uncompiled, settings.others))
-        kept = set(map(id, [settings.model, *others]))
-        self.state.remove([other for other in self._others if id(other) not in kept])
-        known = self.state.inventory.modules
-        models = [(other, type(other).__name__) for other in others if id(other) not in known]
-        self._others = [o for o in self._others if id(o) in kept] + [other for other, _ in models]
-        if settings.model is not None:
-            models.insert(0, (uncompiled(settings.model), ""))
-        for model, _ in models:
+        for model in models + others:
             migration.remove_old_hooks(model)
         self.state.add(models)
+        self.state.set_others(others)
 
     def consider(self, models: Sequence[nn.Module], in_a_forward: bool = False) -> None:
         """Keep the state of those that hold a parameter of this optimizer."""
         self._holdings.refresh()
         ours = [model for model in models if not self._holdings.ids.isdisjoint(_weights(model))]
-        self.state.add([(model, "") for model in ours], in_a_forward)
+        self.state.add(ours, in_a_forward)
 
     def meet(self, program: Program, arguments: Sequence[Any], root: Any) -> None:
         """A graph is about to run for a module that it has not served since this was made."""
+        self.state.look_next_time()
         self.consider(names.models(root), in_a_forward=True)
         ids, given = self._holdings.ids, set(map(id, arguments))
         holds_weights = not ids.isdisjoint(given)
         if root is None and holds_weights:
-            # A compiled function. Its graph may since be serving another model of the same kind.
+            # A compiled function. Its graph may now serve another model than it was traced with.
             traced = [m for reference in program.modules if (m := reference()) is not None]
             if any(not (ids & given).isdisjoint(_weights(module)) for module in traced):
-                self.state.add([(model, "") for model in traced], in_a_forward=True)
+                self.state.add(traced, in_a_forward=True)
         if holds_weights or self.state.holds_any(given):
             updated = [arguments[index] for index in program.updated_buffers]
             self.state.meet(arguments, updated, program.trains, program.options.ignores)
 
     def after_step(self) -> None:
-        """Another optimizer's skip must not undo what this one's step has left in its modules."""
         self._forward, self._had_run = steps.latest, bool(steps.latest.records)
-        if len(_keepers) > 1 and self.state.snapshot:
-            for other in list(_keepers):
-                if other is not self:
-                    other.state.follow(self.state.trained)
+        self.state.tell_other_optimizers()
 
     def first_bad(self, is_interrupted: bool) -> Finding | None:
         """A buffer that is not safe to save. What a batch has spoilt since the last step goes back
@@ -101,6 +88,7 @@ class Keeper:
 
     def note_fault(self, decision: Decision, fault: Fault) -> None:
         """A buffer that only holds a figure for a log must not skip step after step."""
+        self.state.look_next_time()
         if math.isfinite(decision.outcome().norm) and not decision.captured:
             for slot, _ in filter(None, map(Spoilt.culprit, decision.spoilt)):
                 if slot.path == fault.tensor and self.state.stops_judging(slot, fault.step):
@@ -111,7 +99,8 @@ class Keeper:
                     )
 
     def blamed_on_the_batch(self, fault: Fault) -> Fault:
-        """Blame sees only that a buffer was bad when a graph or a module read it."""
+        """Blame takes a buffer that was bad when it was read for bad from the start. If its copy
+        is finite, a batch has spoilt it since the last step."""
         if fault.phase != "parameter" or not self.state.is_restored(fault.tensor or ""):
             return fault
         rows = ((k, SPOILT_SINCE if k == "why" else text) for k, text in fault.details)

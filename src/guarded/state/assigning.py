@@ -41,7 +41,7 @@ def follow(moved: list[Slot], snapshot: Snapshot[Slot], step: int) -> list[Slot]
 def _take(slot: Slot, copy: Tensor | None, snapshot: Snapshot[Slot], step: int) -> None:
     now = slot.now()
     slot.note_change(step)
-    snapshot.follow(slot, alias_of(now if copy is None else copy))
+    snapshot.replace(slot, alias_of(now if copy is None else copy))
     if copy is not None and (now is slot.value or now.requires_grad or slot.is_parameter()):
         now.data = copy
     elif copy is not None:
@@ -54,7 +54,7 @@ def _leave_old_memory(slot: Slot, snapshot: Snapshot[Slot]) -> None:
     """It may be an output of a CUDA graph, which must not be touched after the next replay."""
     old = slot.memory()
     slot.alias = torch.empty(old.shape, dtype=old.dtype, device=old.device)
-    snapshot.follow(slot, slot.alias, from_the_copy=True)
+    snapshot.replace(slot, slot.alias, from_the_copy=True)
     if slot.now() is not slot.value and not slot.is_parameter():
         slot.value = slot.alias
     slot.is_from_a_step = False

@@ -22,7 +22,7 @@ class Inventory:
         earlier: "Inventory | None" = None,
         in_a_forward: bool = False,
     ) -> None:
-        """`models` each have what goes before the names in them. The slots of `earlier` are kept.
+        """`models` each come with a prefix for the names in them. The slots of `earlier` are kept.
 
         In a forward, FSDP has put other parameters in a model, so no new one is listed then.
         """
@@ -38,10 +38,9 @@ class Inventory:
         modules = self.modules.values()
         self.slots = [slot for slots in self._slots.values() for slot in slots]
         self._tables = [table for module in modules for table in private.tables_of(module)]
-        self._sizes = list(map(len, self._tables))
         tables = map(private.children_of, modules)
         self._child_places = _Places((table, name) for table in tables for name, _ in table.items())
-        self._children = self._child_places.read()
+        self._children, self._sizes = self._child_places.read(), list(map(len, self._tables))
 
         every = (p for module in modules for p in module.parameters(recurse=False))
         weights = [stored(p) for p in every if p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -53,8 +52,8 @@ class Inventory:
         return [slot for module in modules for slot in self._slots.get(id(module), ())]
 
     def trained_by(self, ids: Collection[int]) -> dict[int, bool | None]:
-        """By a module's id, whether any of its weights is among these. One with no weight that
-        trains goes with the module around it, and has None if that has none either."""
+        """By a module's id, whether any of its weights is among these. A module with no trained
+        weight gets the answer of the one around it, or None if that has no such weight either."""
         found: dict[int, bool | None] = {}
         children = {k: [*map(id, m.children())] for k, m in self.modules.items()}
         for key, module in reversed(self.modules.items()):
@@ -77,10 +76,11 @@ class Inventory:
         slots = [s for s in self.slots if not s.is_left_out and (is_plain[s] or not s.is_trained)]
         self.unsettled = [slot for slot in self.slots if slot.last_shape is not None]
         self.tensors = [slot for slot in slots if slot.is_state or is_plain[slot]]
-        self.others = [slot for slot in slots if not (slot.is_state or is_plain[slot])]
+        # These hold nothing that could be copied, but they may later.
+        self._vacant = [slot for slot in slots if not (slot.is_state or is_plain[slot])]
         self._tensor_places = _Places((slot.table, slot.name) for slot in self.tensors)
-        self._other_places = _Places((slot.table, slot.name) for slot in self.others)
-        self._types = [slot.type for slot in self.others]
+        self._vacant_places = _Places((slot.table, slot.name) for slot in self._vacant)
+        self._types = [slot.type for slot in self._vacant]
         self._frozen = [s.value for s in self.tensors if s.is_state and s.is_parameter()]
         self._how_frozen = list(map(_is_frozen, self._frozen))
         self.note_tensors()
@@ -99,7 +99,7 @@ class Inventory:
 
     def is_out_of_date(self) -> bool:
         """Whether a model has gained or lost a place for a tensor."""
-        types = list(map(type, self._other_places.read()))
+        types = list(map(type, self._vacant_places.read()))
         if types != self._types:
             pairs = zip(types, self._types, strict=True)
             if any(new is not old and issubclass(new, Tensor) for new, old in pairs):
@@ -113,7 +113,7 @@ class Inventory:
 
     def new_tensors(self) -> list[Slot]:
         """The slots that hold a tensor now, and held none that could be copied."""
-        return [slot for slot in self.others if can_be_copied(slot.now())]
+        return [slot for slot in self._vacant if can_be_copied(slot.now())]
 
 
 class _Places:

@@ -5,8 +5,7 @@ moment when the first model is protected.
 """
 
 import functools
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,26 +13,16 @@ from torch import nn
 
 from guarded.compiler import private
 
-Listener = Callable[[Iterable[nn.Module] | None], None]  # takes None if any module may be loaded
-
-_listeners: list["weakref.WeakMethod[Listener]"] = []
-
-
-def listen(method: Listener) -> None:
-    """For as long as its object lives."""
-    _wrap_torch()
-    _listeners[:] = [known for known in _listeners if known() not in (None, method)]
-    _listeners.append(weakref.WeakMethod(method))
-
 
 @functools.cache
-def _wrap_torch() -> None:
-    _after(nn.Module, "load_state_dict", nn.Module.modules)
-    if torch.distributed.is_available():  # which writes into the tensors of a state_dict
-        _after(*private.checkpoint_loader(), lambda _: None)
+def listen(tell: Callable[[nn.Module | None], None]) -> None:
+    """After each load `tell` gets the model, or None if any model may have been loaded."""
+    _after(nn.Module, "load_state_dict", lambda model, *_: tell(model))
+    if torch.distributed.is_available():  # its loader writes into the tensors of a state_dict
+        _after(*private.checkpoint_loader(), lambda *_: tell(None))
 
 
-def _after(owner: Any, name: str, modules_of: Callable[[Any], Iterable[nn.Module] | None]) -> None:
+def _after(owner: Any, name: str, tell: Callable[..., None]) -> None:
     load = getattr(owner, name)
 
     @functools.wraps(load)
@@ -41,8 +30,6 @@ def _after(owner: Any, name: str, modules_of: Callable[[Any], Iterable[nn.Module
         try:
             return load(*args, **kwargs)
         finally:  # a load that complains of keys has loaded the others
-            for reference in tuple(_listeners):
-                if (listener := reference()) is not None:
-                    listener(modules_of(args[0] if args else None))
+            tell(*args)
 
     setattr(owner, name, load_and_tell)

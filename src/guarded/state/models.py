@@ -5,24 +5,30 @@ either puts the snapshot back or takes a new one.
 """
 
 import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from guarded.compiler import private
+from guarded.compiler import parallel, private
 from guarded.fault import Kind
 from guarded.state import assigning, loading
+from guarded.state.checksums import Checksums
 from guarded.state.inventory import Inventory
 from guarded.state.slots import ABSENT, Slot, bytes_of, can_be_copied
 from guarded.state.snapshot import Overwritten, Snapshot
-from guarded.state.watching import Watcher
 
 # The bytes for copies of large tensors that have not been seen to change. There is more room in the
 # first step, which shows most of those that do.
 _ROOM, _FIRST_ROOM, _FIRST_SHARE_OF_WEIGHTS = 2**20, 2**22, 0.02
 _FALSE_ALARMS, _WITHIN = 3, 32  # steps
+# Models without state are searched for some in each of their first steps. After that the searches
+# are spaced so that they cost as much as one of this many modules in each step would.
+_FIRST_STEPS, _MODULES_A_STEP = 16, 4
+
+_alive: "weakref.WeakSet[ModelState]" = weakref.WeakSet()
 
 
 class ModelState:
@@ -31,27 +37,33 @@ class ModelState:
     def __init__(self, weights: Callable[[], Collection[int]]) -> None:
         """`weights` gives the ids of the optimizer's parameters."""
         self._weights = weights
-        self.trained: list[nn.Module] = []  # the modules that it trains
+        self._trained: list[nn.Module] = []  # the modules that it trains
         self._loose = nn.Module()  # holds what graphs update outside the models
-        self._models = [(self._loose, "")]  # each with what goes before the names in it
-        self.inventory = Inventory(self._models)
+        self._models: list[nn.Module] = [self._loose]
+        self._others: list[nn.Module] = []  # whose tensors are named after their class
+        self.inventory = Inventory([])
         self.snapshot = Snapshot[Slot]({})
-        self._watcher = Watcher()
-        self._steps, self._has_skipped = 0, False  # the first are those not known to be skipped
+        self._checksums = Checksums()
+        self._steps = 0  # without those that the host knows to be skipped
+        self._has_skipped = False
         self._surprises: list[Slot] = []  # changes in this step that no select could take back
         self._is_stale = False  # the next step must take the models as they then are
+        self._next_look, self._registrations = 0, 0  # a step, and torch's count at the last look
+        _alive.add(self)
 
-    def add(self, models: Iterable[tuple[nn.Module, str]], in_a_forward: bool = False) -> None:
-        if fresh := [pair for pair in models if id(pair[0]) not in self.inventory.modules]:
-            inner = {id(part) for model, _ in fresh for part in [*model.modules()][1:]}
-            self._models = [pair for pair in self._models + fresh if id(pair[0]) not in inner]
-            loading.listen(self.renew)
+    def add(self, models: Iterable[nn.Module], in_a_forward: bool = False) -> None:
+        """Keep these for good. A model replaces any of its parts that were added before."""
+        known = {id(part) for model in self._models for part in model.modules()}
+        if fresh := [model for model in models if id(model) not in known]:
+            inner = {id(part) for model in fresh for part in [*model.modules()][1:]}
+            self._models = [model for model in self._models + fresh if id(model) not in inner]
             self._scan(in_a_forward)
             self._lay_out()
 
-    def remove(self, models: Iterable[nn.Module]) -> None:
-        if gone := set(map(id, models)):
-            self._models = [pair for pair in self._models if id(pair[0]) not in gone]
+    def set_others(self, models: list[nn.Module]) -> None:
+        """Keep these too, in place of the last ones that were set."""
+        if models or self._others:
+            self._others = models
             self._scan()
             self._lay_out()
 
@@ -70,7 +82,6 @@ class ModelState:
             private.buffers_of(holder)["buffer"] = tensor
             self._loose.add_module(f"unnamed{len(private.children_of(self._loose))}", holder)
         if not held >= written:
-            loading.listen(self.renew)
             self._scan(in_a_forward=True)
         met = [slot for slot in self.inventory.slots if slot.is_state and id(slot.now()) in given]
         for slot in met:
@@ -83,7 +94,7 @@ class ModelState:
             self._lay_out()
         if not (self._steps or self._has_skipped):
             # Training starts from what the user has set by hand since `protect`.
-            self._renew([slot for slot in met if not (slot.is_met or slot.bad_kind())], True)
+            self._renew([slot for slot in met if not (slot.is_met or slot.bad_kind())])
         for slot in met:
             slot.is_met = True
 
@@ -92,6 +103,8 @@ class ModelState:
 
     def look(self) -> None:
         """Find what has been assigned since the last step."""
+        if self._steps < self._next_look and self._registrations == parallel.seen.registrations:
+            return
         if self.inventory.is_out_of_date():
             self._scan()
         self._surprises = self.inventory.new_tensors() if self._is_stale else []
@@ -99,14 +112,22 @@ class ModelState:
             moved = [slot for slot in self.inventory.tensors if slot.has_moved()]
             self._surprises += assigning.follow(moved, self.snapshot, self._steps)
             self.inventory.note_tensors()
+        self._next_look, self._registrations = 0, parallel.seen.registrations
+        has_state = self.snapshot or self._checksums.slots or self._surprises or self._is_stale
+        if not has_state and self._steps >= _FIRST_STEPS:
+            self._next_look = self._steps + 2 + len(self.inventory.modules) // _MODULES_A_STEP
+
+    def look_next_time(self) -> None:
+        """A tensor may have been assigned to a plain attribute, which no hook of torch's shows."""
+        self._next_look = 0
 
     def needs_the_host(self, device: torch.device, is_scaled: bool) -> bool:
         """Whether this step can only be taken back by a host that knows its verdict."""
         if self._surprises:
             return True
-        if not self._steps and (self._watcher.slots or (is_scaled and self.snapshot)):
+        if not self._steps and (self._checksums.slots or (is_scaled and self.snapshot)):
             return True
-        return device.type != "cpu" and self.snapshot.has_changed_on_the_host()
+        return self.snapshot.has_changed_on_the_host(device)
 
     def take(self) -> None:
         if not self._surprises:  # else `end_step` copies all
@@ -121,24 +142,28 @@ class ModelState:
             self._is_stale |= slot.has_settled(self._steps)
         if self._surprises or self._is_stale:
             self._start_again()
-        if self._watcher.slots:
-            for slot in (changed := self._watcher.changed(self._steps)):
+        if self._checksums.slots:
+            for slot in (changed := self._checksums.changed(self._steps)):
                 slot.changes = True
             if changed or self._steps == 1:
                 self._lay_out()
 
     def put_back(self, only_overflowed: bool = False) -> Overwritten:
         """The step was skipped. A loss scale that was too high may have been the only cause."""
+        if self._next_look:
+            self.look_next_time()
+            self.look()
         is_first = not (self._steps or self._has_skipped)
         if only_overflowed and is_first and not self._is_spoilt():
-            # This is how float16 runs begin, so it must not undo what was set by hand. Where no
-            # graph has shown us the start of the forward, that one sound forward stays.
+            # Float16 runs begin like this, and must keep what was set by hand. In eager code that
+            # cannot be told from what the forward has written, so both stay.
             unseen = (slot for slot in self.inventory.slots if not slot.is_met)
-            self._renew([slot for slot in unseen if not _keeps_statistics(slot.module)], True)
+            self._renew([slot for slot in unseen if not _keeps_statistics(slot.module)])
             self.look()
         self._has_skipped = True
         overwritten = self.snapshot.put_back()
-        # A tensor of a new shape may go with a length or a flag that is no tensor, and that stays.
+        # A tensor of a new shape stays unless its module is spoilt: the module may also keep its
+        # length as a Python number, which we could not take back.
         spoilt = {id(slot.module) for slot in self._surprises if slot.bad_kind()}
         for slot in self._surprises:
             if isinstance(now := slot.now(), nn.Parameter):
@@ -153,22 +178,20 @@ class ModelState:
             self._start_again()
         return overwritten
 
-    def renew(self, modules: Iterable[nn.Module] | None = None) -> None:
-        """A skip must go back to what these modules now hold, as after a load. None means all."""
-        self._renew(self.inventory.slots if modules is None else self.inventory.of(modules), True)
-
     def renew_if_finite(self) -> None:
         """For a trainer, after hooks that may have reset or set state on purpose. This waits."""
         if not self._is_spoilt():
-            self._renew([slot for slot in self.inventory.slots if slot in self.snapshot], False)
+            self._renew_copies(self.inventory.slots)
 
-    def follow(self, modules: Iterable[nn.Module]) -> None:
-        """Another optimizer trains these modules, and it has just made a step."""
-        self._renew([slot for slot in self.inventory.of(modules) if slot in self.snapshot], False)
+    def tell_other_optimizers(self) -> None:
+        """Their skips must not undo what this one's step has left in the modules that it trains."""
+        for other in list(_alive) if self.snapshot else ():
+            if other is not self:
+                other._renew_copies(other.inventory.of(self._trained))
 
     def first_bad(self) -> tuple[Slot, Kind] | None:
         """A buffer that is not safe to save. This waits."""
-        for slot in Inventory(self._models, self.inventory).slots:
+        for slot in Inventory(self._named(), self.inventory).slots:
             is_saved = slot.is_buffer or (slot.changes and slot.is_state and slot.is_parameter())
             if is_saved and not slot.is_ignored and (kind := slot.bad_kind()):
                 return slot, kind
@@ -192,7 +215,16 @@ class ModelState:
     def _is_spoilt(self) -> bool:
         return any(slot.bad_kind() for slot in self.inventory.slots if slot in self.snapshot)
 
-    def _renew(self, slots: list[Slot], watched_too: bool) -> None:
+    def _renew_copies(self, slots: list[Slot]) -> None:
+        self._take_anew([slot for slot in slots if slot in self.snapshot])
+
+    def _renew(self, slots: list[Slot]) -> None:
+        """Also of those that have only a checksum, as after a load."""
+        self._take_anew(slots)
+        self._checksums.restart(slots)
+
+    def _take_anew(self, slots: list[Slot]) -> None:
+        """From now on a skip goes back to what these slots now hold."""
         slots = [slot for slot in slots if not (slot.is_trained or slot.is_left_out)]
         if not slots:
             return
@@ -204,10 +236,8 @@ class ModelState:
             self._lay_out(fresh=set(slots))
         else:
             for slot in moved:
-                self.snapshot.follow(slot, slot.memory())
+                self.snapshot.replace(slot, slot.memory())
             self.snapshot.take([slot for slot in slots if slot in self.snapshot])
-        if watched_too:
-            self._watcher.restart(slots)
 
     def _reset_spoilt_statistics(self) -> None:
         """A layer that was lazy, or that ran before its model was known, has no earlier ones."""
@@ -216,9 +246,13 @@ class ModelState:
                 slot.module.reset_running_stats()  # type: ignore[operator]
                 self._is_stale = True
 
+    def _named(self) -> list[tuple[nn.Module, str]]:
+        return [(m, "") for m in self._models] + [(m, type(m).__name__) for m in self._others]
+
     def _scan(self, in_a_forward: bool = False) -> None:
+        loading.listen(_after_load)
         self._is_stale |= in_a_forward or self.inventory.is_out_of_date()
-        self.inventory = Inventory(self._models, self.inventory, in_a_forward)
+        self.inventory = Inventory(self._named(), self.inventory, in_a_forward)
 
     def _start_again(self) -> None:
         """Take the models as they now are."""
@@ -227,12 +261,12 @@ class ModelState:
         for slot in self.inventory.slots:
             slot.hold(slot.now())
         self._lay_out(fresh=set(self.inventory.slots))
-        self._watcher.restart(moved)
+        self._checksums.restart(moved)
         self._surprises, self._is_stale = [], False
 
     def _lay_out(self, fresh: Collection[Slot] = ()) -> None:
         """Choose what is copied. The copies that there are stay, except those of `fresh` slots."""
-        inventory, old = self.inventory, self.snapshot
+        inventory, old, self._next_look = self.inventory, self.snapshot, 0
         # Frozen weights that change are a codebook, unless they are as large as a teacher.
         weights = [s for s in inventory.slots if s.is_state and s.changes and s.is_parameter()]
         if sum(bytes_of(s.value) for s in weights) > max(_ROOM, inventory.trained_bytes / 2):
@@ -244,13 +278,13 @@ class ModelState:
         large = [slot for slot in state if not (slot.changes or slot.is_small())]
         large.sort(key=lambda slot: (slot.is_parameter(), bytes_of(slot.value)))
         lasting = _fitting([slot for slot in large if not slot.is_parameter()], _ROOM)
-        watched = large[len(lasting) :]
+        summed = large[len(lasting) :]
         first_room = max(_FIRST_ROOM, _FIRST_SHARE_OF_WEIGHTS * inventory.trained_bytes)
         copied += lasting if self._steps else _fitting(large, first_room)
-        for slot in set(watched).difference(copied):
+        for slot in set(summed).difference(copied):
             slot.alias = None if slot.is_parameter() else slot.alias
         is_ours = inventory.trained_by(self._weights())
-        self.trained = [module for key, module in inventory.modules.items() if is_ours[key]]
+        self._trained = [module for key, module in inventory.modules.items() if is_ours[key]]
         # A bad value in a model that another optimizer trains skips no step of this one.
         judged = {s for s in copied if s.is_buffer and is_ours[id(s.module)] is not False}
         self.snapshot = Snapshot(
@@ -259,7 +293,13 @@ class ModelState:
             judged={s: s.is_statistic() for s in judged if not (s.is_probed or s.is_ignored)},
             recalled={slot for slot in copied if not slot.changes},
         )
-        self._watcher.watch(watched)
+        self._checksums.track(summed)
+
+
+def _after_load(model: nn.Module | None) -> None:
+    for state in list(_alive):
+        inventory = state.inventory
+        state._renew(inventory.slots if model is None else inventory.of(model.modules()))
 
 
 def _fitting(slots: list[Slot], room: float) -> list[Slot]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from guarded.compiler import private
-from guarded.fault import Kind
+from guarded.fault import Kind, kind_of
 from guarded.passes.readings import stored
 from guarded.records.verdict import LAZY_DEVICES
 from guarded.state.selecting import bits_of
@@ -43,11 +43,11 @@ class Slot:
 
     is_assigned: bool = False  # a step has put a new tensor of the same shape here
     assigned_at: float = -math.inf
-    is_from_a_step: bool = False  # `value` was not there when the model was first seen or loaded
-    holds_a_copy: bool = False  # of the tensor that was assigned
-    needs_its_own: bool = False  # such a copy has once stayed for longer than a step
+    is_from_a_step: bool = False  # a step has assigned `value`, so a graph may own its memory
+    holds_a_copy: bool = False  # we have put a copy in place of the tensor that was assigned
+    needs_its_own: bool = False  # it is not assigned in every step, so a copy could go stale
     shrank_at: float = -math.inf
-    last_shape: tuple[Any, int] | None = None  # and since when, while it follows the batch's
+    last_shape: tuple[Any, int] | None = None  # and its first step, if left out for its shape
 
     is_met: bool = False  # a guarded graph has been given it
     is_probed: bool = False  # a guarded graph updates it, and probes the result
@@ -167,10 +167,10 @@ class Slot:
         if old is ABSENT:
             del self.table[self.name]
         elif old is None and issubclass(self.type, Tensor):
-            return  # it was one that could not be kept, as that of a lazy module
+            return  # the old tensor could not be kept, as that of a lazy module
         elif now is not old:
             if self.is_buffer and self.fits() and self.bad_kind():
-                alias_of(now).copy_(self.memory())  # whoever swapped it in may do so again
+                alias_of(now).copy_(self.memory())  # the user may assign this tensor again
             self.table[self.name] = old.to(now.device, now.dtype) if is_converted else old
         elif self.alias is not None:
             now.data = self.alias.to(now.device, now.dtype)
@@ -187,7 +187,7 @@ class Slot:
         low, high = float(stored(now).min()), float(stored(now).max())
         if math.isfinite(low) and math.isfinite(high):
             return None
-        kind: Kind = "nan" if math.isnan(high) else "inf"
+        kind = kind_of(high)
         if self.is_statistic():
             return kind
         first_high = 0.0 if self.first_high is None else float(self.first_high)
@@ -218,7 +218,7 @@ def can_be_copied(value: Any) -> bool:
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """A backward that is still to come may have saved it, and would refuse a new version."""
+    """Its memory without its version counter, which a backward to come may check."""
     return stored(tensor) if tensor.device.type in LAZY_DEVICES else stored(tensor).data
 
 
@@ -234,7 +234,7 @@ def bytes_of(tensor: Tensor) -> int:
 def checksum_of(tensor: Tensor) -> Tensor:
     """A sum of its bits that wraps around, so that it is exact and takes no memory."""
     bits = bits_of(tensor)
-    if 0 < bytes_of(tensor) <= _SMALL:  # in so few, a step up and a step down often cancel
+    if 0 < bytes_of(tensor) <= _SMALL:  # weigh the elements, or +1 and -1 would cancel
         odd = torch.arange(1, 2 * bits.numel(), 2, device=bits.device).to(bits.dtype)
         bits = bits.flatten() * odd
     return bits.sum(dtype=bits.dtype)[None]

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ class Overwritten:
 
     @contextlib.contextmanager
     def recalled(self) -> Iterator[None]:
-        """Only finite values come back: the others are the fault's effect, as a rule."""
+        """Only finite values come back, since the fault has most likely made the others."""
         pairs = []
         for group, vector in self.parts:
             values = private.unflatten(vector, group.live)
@@ -73,7 +73,28 @@ class _Flat:
         self.saved = torch.cat([value.reshape(-1) for value in values])
         self.copies = private.unflatten(self.saved, live)
         self.recalled: list[int] = []
+        self._judged: list[tuple[dict[Any, int], slice, Tensor, float]] = []
         self.is_inference = any(map(Tensor.is_inference, live))
+
+    def mark(self, keys: list[Key], judged: Mapping[Key, bool], recalled: Collection[Key]) -> None:
+        """`keys` has those that are judged for a NaN first, and then those for a +Inf too."""
+        if self.saved.nbytes <= _MOST_RECALLED:
+            self.recalled = [index for index, key in enumerate(keys) if key in recalled]
+        first = start = 0
+        for is_strict in (False, True) if self.saved.dtype in FLOATS else ():
+            pairs = zip(keys, self.live, strict=True)
+            sizes = {key: tensor.numel() for key, tensor in pairs if judged.get(key) is is_strict}
+            last, end = first + len(sizes), start + sum(sizes.values())
+            if end > start:
+                most = torch.finfo(self.saved.dtype).max if is_strict else math.inf
+                self._judged.append((sizes, slice(first, last), self.saved[start:end], most))
+            first, start = last, end
+
+    def spoilt(self) -> Iterator[Spoilt[Any]]:
+        for sizes, some, saved, most in self._judged:
+            now = private.flatten(self.live[some])
+            flag, element = ((saved <= most) > (now <= most)).max(0)
+            yield Spoilt(flag, element, now.max(), sizes)
 
     def take(self) -> None:
         private.foreach_copy_(self.copies, self.live)
@@ -131,29 +152,20 @@ class Snapshot(Generic[Key]):
         `Overwritten` holds the `recalled` ones."""
         live, values = {key: _plain(tensor) for key, tensor in tensors.items()}, values or {}
         kinds, judged = defaultdict(list), judged or {}
-        for key in sorted(live, key=lambda key: judged.get(key, 2)):
+        for key in sorted(live, key=lambda key: judged.get(key, 2)):  # the order that `mark` needs
             kinds[live[key].device, live[key].dtype].append(key)
         self._groups: list[_Flat | _OneByOne] = []
+        self._flat: list[_Flat] = []
         self._places: dict[Key, tuple[_Flat | _OneByOne, int]] = {}
-        self._judged: list[tuple[_Flat, dict[Key, int], slice, Tensor, float]] = []
-        for (device, dtype), keys in kinds.items():
+        for (device, _), keys in kinds.items():
             kind = _OneByOne if device.type in LAZY_DEVICES else _Flat
             with torch.inference_mode(False):
                 group = kind([live[k] for k in keys], [values.get(k, live[k]) for k in keys])
             self._groups.append(group)
             self._places.update((key, (group, index)) for index, key in enumerate(keys))
-            if isinstance(group, _Flat) and group.saved.nbytes <= _MOST_RECALLED:
-                group.recalled = [index for index, key in enumerate(keys) if key in recalled]
-            for is_strict in (False, True):
-                sizes = {key: live[key].numel() for key in keys if judged.get(key) is is_strict}
-                if isinstance(group, _Flat) and dtype in FLOATS and any(sizes.values()):
-                    first = self._places[next(iter(sizes))][1]
-                    start = sum(tensor.numel() for tensor in group.live[:first])
-                    saved = group.saved[start : start + sum(sizes.values())]
-                    most = torch.finfo(dtype).max if is_strict else math.inf
-                    self._judged.append(
-                        (group, sizes, slice(first, first + len(sizes)), saved, most)
-                    )
+            if isinstance(group, _Flat):
+                group.mark(keys, judged, recalled)
+                self._flat.append(group)
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -169,7 +181,7 @@ class Snapshot(Generic[Key]):
         """All that its operators read or write."""
         return [tensor for group in self._groups for tensor in (*group.live, *group.copies)]
 
-    def follow(self, key: Key, tensor: Tensor, from_the_copy: bool = False) -> None:
+    def replace(self, key: Key, tensor: Tensor, from_the_copy: bool = False) -> None:
         """A tensor of the same shape, dtype and device has taken the place of the one at `key`."""
         group, index = self._places[key]
         if from_the_copy:
@@ -191,7 +203,7 @@ class Snapshot(Generic[Key]):
             private.foreach_copy_([group.copies[i] for i in some], [group.live[i] for i in some])
 
     def put_back(self) -> Overwritten:
-        parts = [(g, g.now()) for g in self._groups if isinstance(g, _Flat) and g.recalled]
+        parts = [(g, g.now()) for g in self._flat if g.recalled]
         for group in self._groups:
             group.put_back()
         return Overwritten(parts)
@@ -211,23 +223,18 @@ class Snapshot(Generic[Key]):
                 parts.append((group, now))
         return Overwritten(parts)
 
-    def has_changed_on_the_host(self) -> bool:
-        """Whether any floating-point tensor that lies there differs from its copy."""
-        return any(
-            not torch.equal(bits_of(group.saved), bits_of(private.flatten(group.live)))
-            for group in self._groups
-            if isinstance(group, _Flat) and group.saved.is_cpu and group.saved.dtype in FLOATS
-        )
+    def has_changed_on_the_host(self, device: torch.device) -> bool:
+        """Whether a floating-point tensor on the CPU has changed, if `device` is an accelerator."""
+        for group in self._flat:
+            if group.saved.is_cpu and group.saved.dtype in FLOATS and device.type != "cpu":
+                now = private.flatten(group.live)
+                if not torch.equal(bits_of(group.saved), bits_of(now)):
+                    return True
+        return False
 
     def spoilt(self, device: torch.device) -> list[Spoilt[Key]]:
         """For the judged tensors on devices of this type."""
-        found = []
-        for group, sizes, some, saved, most in self._judged:
-            if group.device.type == device.type:
-                now = private.flatten(group.live[some])
-                flag, element = ((saved <= most) > (now <= most)).max(0)
-                found.append(Spoilt(flag, element, now.max(), sizes))
-        return found
+        return [one for g in self._flat if g.device.type == device.type for one in g.spoilt()]
 
 
 def _plain(tensor: Tensor) -> Tensor:

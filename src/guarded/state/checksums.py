@@ -17,12 +17,12 @@ from guarded.state.slots import Slot, checksum_of
 _EARLY_STEPS, _EVERY = (2, 4, 16), 64
 
 
-class Watcher:
+class Checksums:
     def __init__(self) -> None:
         self.slots: dict[Slot, None] = {}
         self._asked: tuple[list[Slot], Verdict] | None = None
 
-    def watch(self, slots: list[Slot]) -> None:
+    def track(self, slots: list[Slot]) -> None:
         self.slots = dict.fromkeys(slots)
         self.restart([slot for slot in slots if slot.checksum is None])
 
@@ -39,7 +39,7 @@ class Watcher:
         """
         written = [s for s in self.slots if s.version not in (None, _version(s))]
         for slot in written:
-            slot.version = None  # if the values are the same, as after DDP's broadcast, it misleads
+            slot.version = None  # ask only once: DDP's broadcast writes equal values in each step
         if step == 1:  # the host has just waited for this step's verdict
             return _differing(list(self.slots), _sums(list(self.slots)).tolist())
         if written:
