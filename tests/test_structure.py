@@ -13,6 +13,7 @@ ROOT = Path(guarded.__file__).parent
 LAYERS = [
     "fault options patching ranks terminating",
     "compiler.private",
+    "migration",
     "passes",
     "compiler",
     "records",
@@ -20,7 +21,7 @@ LAYERS = [
     "faultfiles runlog",
     "runtime testing",
     "health state",
-    "backends anomaly traced watching recording",
+    "backends anomaly traced watching",
     "optim",
     "measuring",
     "__init__",
@@ -87,5 +88,4 @@ def test_private_names_of_torch_stand_under_compiler_only():
     of_our_optimizer |= {"_was_skipped", "_keep_present_state"}
     found["integrations.lightning"] -= of_our_optimizer
     found["integrations.transformers"] -= of_our_optimizer
-    found["cli.summary"] -= {"_in_this_process"}
     assert {name: names for name, names in found.items() if names} == {}

@@ -137,6 +137,19 @@ def innermost_compiled_call() -> FrameType | None:
     return frame
 
 
+def stepping_engine() -> Any:
+    """The DeepSpeed engine whose step is on the stack, or None."""
+    frame: Any = sys._getframe(1) if "deepspeed" in sys.modules else None
+    while frame is not None and frame.f_code.co_name != "_take_model_step":
+        frame = frame.f_back
+    return frame and frame.f_locals.get("self")
+
+
+def calling_module() -> str:
+    """The name of the Python module whose code has called the caller."""
+    return str(sys._getframe(2).f_globals.get("__name__", ""))
+
+
 def variables_of(frame: FrameType) -> dict[str, Any]:
     """A copy. Before Python 3.13 the frame would keep one too, and with it every tensor."""
     variables, code = dict(snapshot := frame.f_locals), frame.f_code
@@ -214,7 +227,9 @@ def switch_against_compiling() -> str | None:
 
 def has_compiled() -> bool:
     """Whether torch.compile has been given anything in this process."""
-    return bool(convert_frame.FRAME_COUNTER) or any(map(callable, eval_frame.cached_backends.values()))
+    return bool(convert_frame.FRAME_COUNTER) or any(
+        map(callable, eval_frame.cached_backends.values())
+    )
 
 
 def has_given_up() -> bool:

@@ -76,15 +76,17 @@ class EagerCalls:
         self._latest = {name: weakref.ref(value) for name, value in data.items()}
         if torch.is_grad_enabled():
             given = [v for v in tensors_in([*args, *kwargs.values()]) if not v.is_nested]
-            self._seen = [*self._seen[-_MOST_CALLS:], Seen([v.shape for v in given], _peaks(data))]
-            self._await_backward()
+            self._note(Seen([value.shape for value in given], _peaks(data)))
 
-    def _await_backward(self) -> None:
-        """Then the next micro-batch is seen too."""
+    def _note(self, call: Seen) -> None:
+        """The hook comes off until the backward, after which another micro-batch may come."""
         if (handle := self._hooks.pop("forward", None)) is not None:
             handle.remove()
         trained = (p for p in self._holdings.parameters if p.requires_grad and p.is_leaf)
-        if "backward" not in self._hooks and (weight := next(trained, None)) is not None:
+        weight = next(trained, None)
+        accumulates = weight is not None and weight.grad is not None
+        self._seen = [*self._seen[-_MOST_CALLS:], call] if accumulates else [call]
+        if "backward" not in self._hooks and weight is not None:
             hook = functools.partial(_call_weakly, weakref.WeakMethod(self._await_forward))
             self._hooks["backward"] = weight.register_post_accumulate_grad_hook(hook)
 
@@ -106,7 +108,7 @@ def bad_input(calls: Sequence[Seen], healthy: Sequence[Seen]) -> tuple[int, Find
 
 def _data_among(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
     """The plain floating tensors with no history, by the names that the forward gives them."""
-    names = _argument_names(type(model).forward)
+    names = _argument_names(type(model))
     given = {names[i] if i < len(names) else f"args[{i}]": arg for i, arg in enumerate(args)}
     return {
         name + private.pytree.keystr(path): value
@@ -117,7 +119,9 @@ def _data_among(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
 
 
 @functools.lru_cache(maxsize=64)
-def _argument_names(forward: Any) -> list[str]:
+def _argument_names(kind: Any) -> list[str]:
+    if not inspect.isfunction(forward := inspect.getattr_static(kind, "forward")):
+        return []
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 

@@ -50,7 +50,9 @@ def probe_with(loss: Any, options: Options) -> Tensor:
         step = calls.join_eagerly()[0].step
     record = eager.probe_value(value, Call(step, root, is_capturing()), options, "loss")
     record.losses, record.trained_on, step.finished = (0,), 0, True
-    entry = Entry([*sources, record], trains=value.requires_grad or torch.is_grad_enabled())
+    # One that is detached goes with the graphs that have run before it.
+    trains = value.requires_grad or (torch.is_grad_enabled() and step.first_node is not None)
+    entry = Entry([*sources, record], trains=trains)
     if node is not None and core.runtime.owners:
         entry.beside = eager.leaves_behind(entry, [node])
         if not sources:
