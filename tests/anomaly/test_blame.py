@@ -302,7 +302,7 @@ class TestAroundTheModel:
 
     def test_a_bare_leaf_and_a_python_number(self):
         weight = torch.zeros(2, requires_grad=True)
-        with pytest.raises(guarded.NonFiniteError, match="the gradient of weight"):
+        with pytest.raises(guarded.NonFiniteError, match=r"a tensor of shape \[2\]"):
             weight.sqrt().sum().backward()
         with pytest.raises(guarded.NonFiniteError, match="a Python number that is NaN"):
             (weight * NAN).sum().backward()

@@ -113,6 +113,46 @@ def test_a_backward_of_eager_code_that_ran_before_has_no_line_and_says_so():
     assert "the forward ran outside" in str(fault)
 
 
+class WithFigure(nn.Module):
+    """Returns a loss, and a figure that is infinite though its gradient is finite."""
+
+    def __init__(self, detach):
+        super().__init__()
+        self.gain, self.detach = nn.Parameter(torch.ones(4)), detach
+
+    def forward(self, x):
+        loss = (x * self.gain).mean()
+        figure = loss + (x[0, 0] * 0).log()
+        return loss, figure.detach() if self.detach else figure
+
+
+class TestWhatALossIs:
+    @pytest.mark.parametrize("detach", [False, True])
+    def test_a_figure_that_is_only_logged_is_none(self, detach):
+        model = WithFigure(detach)
+
+        @guarded.detect_anomaly()
+        def step():
+            loss, figure = model(GOOD)
+            loss.backward()
+            return figure * 0
+
+        assert all(step().isnan() for _ in range(2))
+        guarded.check()
+
+    def test_a_number_that_a_backward_passes_through_is_one(self):
+        with guarded.detect_anomaly():
+            loss, figure = WithFigure(detach=False)(GOOD)
+            fault = fault_of((loss + figure.clamp(min=0)).backward)
+        assert (fault.op, dict(fault.details)["reached"]) == ("log", "the loss")
+
+    def test_also_if_that_backward_comes_after_the_context(self):
+        with guarded.detect_anomaly():
+            loss = Model()(batch(-1))
+        with pytest.raises(guarded.NonFiniteError, match="forward pass of `sqrt`"):
+            loss.backward()
+
+
 class TestSafePoints:
     def test_a_bad_loss_waits_for_the_end_of_its_backward(self):
         model = Model()
@@ -122,15 +162,17 @@ class TestSafePoints:
                 loss.backward()
         assert all(parameter.grad is not None for parameter in model.parameters())
 
-    def test_or_for_the_next_forward_a_check_or_the_exit(self):
-        model = Model()
-        for action in (lambda: model(GOOD), guarded.check):
+    def test_a_spoilt_buffer_waits_for_the_next_forward_a_check_or_the_exit(self):
+        def spoil():
+            nn.BatchNorm1d(4)(batch(torch.nan))
+
+        for action in (lambda: Model()(GOOD), guarded.check):
             with guarded.detect_anomaly():
-                model(batch(-1))
+                spoil()
                 with pytest.raises(guarded.NonFiniteError):
                     action()
         with pytest.raises(guarded.NonFiniteError), guarded.detect_anomaly():
-            model(batch(-1))
+            spoil()
 
     @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
     def test_without_gradients_only_a_nan_is_a_fault(self, mode):
@@ -329,18 +371,23 @@ class TestOptions:
         assert scaler.get_scale() == 65536 / 8
         assert not caplog.text
 
-    def test_a_float16_gradient_that_no_scaler_can_cure(self, caplog):
+    def test_float16_alone_is_no_sign_of_a_scaler(self):
         model, x = Model().half(), batch(0).half()
-        with guarded.detect_anomaly(loss_scaling=False):
+        with guarded.detect_anomaly():
             assert fault_of(lambda: model(x).backward()).op == "sqrt"
         with guarded.detect_anomaly():
-            model(x).backward()
-        assert "pass loss_scaling=False" in caplog.text
-        with guarded.detect_anomaly(on_fault=(faults := []).append):
-            for _ in range(31):
-                assert not faults
-                model.zero_grad()
-                model(x).backward()
+            loss = torch.amp.GradScaler("cpu", enabled=False).scale(model(x))
+            assert fault_of(loss.backward).op == "sqrt"
+
+    @pytest.mark.parametrize("told", [False, True])
+    def test_a_gradient_that_no_scaler_can_cure(self, told):
+        model, x, faults = Model().half(), batch(0).half(), []
+        scaler = torch.amp.GradScaler("cpu", 2.0, enabled=not told)
+        for _ in range(31):
+            assert not faults
+            model.zero_grad()
+            with guarded.detect_anomaly(on_fault=faults.append, loss_scaling=told or None):
+                scaler.scale(model(x)).backward()
         assert faults[0].op == "sqrt"
 
     def test_uninitialised_memory(self):

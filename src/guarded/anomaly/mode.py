@@ -20,6 +20,9 @@ from guarded.runtime import crashes, pending
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_NO_CRASHES = (NonFiniteError, StopIteration)  # the second ends a decorated generator
+_HELD_A_NAN = "the step before this error held a NaN: "
+
 
 class detect_anomaly:
     """Give exact blame, forward and backward, for eager code and for compiled models.
@@ -80,8 +83,9 @@ class detect_anomaly:
         assert _thread.session is not None
         stack, _thread.scopes = _thread.scopes[-1], _thread.scopes[:-1]
         with stack:
-            if isinstance(error, RuntimeError) and "returned nan values" in str(error):
-                crashes.attach(error, _thread.session.explain_latest_nan())
+            is_other = isinstance(error, Exception) and not isinstance(error, _NO_CRASHES)
+            if error is not None and is_other and not _thread.scopes:
+                crashes.attach(error, _thread.session.describe_latest_nan(), _HELD_A_NAN)
         if engine.in_backward():
             return  # not a safe point
         try:

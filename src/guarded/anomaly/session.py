@@ -2,23 +2,23 @@
 
 import dataclasses
 import functools
-import logging
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from guarded.anomaly.buffers import BuffersBefore
 from guarded.anomaly.leaves import LeafHooks
 from guarded.blame import advice, marks, names
 from guarded.blame.finding import Finding, describe
 from guarded.blame.marks import Mark
 from guarded.blame.tracing import report
-from guarded.blame.tracing.calls import Buffers, ModelTracer, label_arguments
+from guarded.blame.tracing.calls import ModelTracer, label_arguments
 from guarded.blame.tracing.ledger import writers
 from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.dispatch import Callers, dense_parts
@@ -27,6 +27,7 @@ from guarded.options import Options
 from guarded.passes.plan import Role
 from guarded.passes.uninitialised import FILLINGS
 from guarded.records import history
+from guarded.records.ends import End, is_fault
 from guarded.records.entry import Entry
 from guarded.records.outputs import tensors_in
 from guarded.records.program import Program
@@ -34,24 +35,19 @@ from guarded.records.record import Call, Record, Step, record_of
 from guarded.records.verdict import Readings, Verdict
 from guarded.runtime import calls, pending, steps
 
-log = logging.getLogger("guarded")
-
 
 @dataclasses.dataclass
 class _Forward:
     frame: FrameType
     first_node: int  # the latest autograd node when it began
     known: list[Mark]  # what was non-finite then
-    buffers: list[Buffers] = dataclasses.field(default_factory=list)
+    buffers: list[BuffersBefore] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class _Backward:
-    number: int
     hooks: LeafHooks
     bad: dict[int, tuple[str, Mark]] = dataclasses.field(default_factory=dict)  # by id of a leaf
-    uses_float16: bool = False
-    accumulates: bool = False
     compiled: bool = False  # it runs a guarded graph whose forward came before the session
 
 
@@ -66,10 +62,9 @@ class Session(ModelTracer):
         self._forward: _Forward | None = None
         self._backward: _Backward | None = None
         self._step: Step | None = None
-        self._faulty: Step | None = None
-        self._overflow: Finding | None = None  # of the latest backward, if it was left to a scaler
+        self._faulty: Step | None = None  # the latest step that was reported
+        self._backwards = 0  # how many have begun
         self._saw_scaler = False
-        self._seeded_by = Callers([])  # those who have called `backward`
 
     def use(self, options: Options) -> None:
         self.options, self.keeps_culprits = options, options.fault_dir is not None
@@ -82,8 +77,7 @@ class Session(ModelTracer):
         self._join_forward(callers)
         self._saw_scaler = self._saw_scaler or callers.scales_loss()
         if op is torch.ops.aten.ones_like.default and callers.seeds_backward():
-            self._seeded_by = callers
-            self._judge(args[0], "the loss", marks.INF, callers)
+            self._judge(args[0], End.LOSS, "the loss")
 
     def after_module(self, module: nn.Module, args: Any, result: Any) -> None:
         """A hook on every module of every thread."""
@@ -99,47 +93,47 @@ class Session(ModelTracer):
         """Call a decorated function."""
         with dispatch.unobserved():
             label_arguments(self.ledger, function, args, kwargs)
-        faulty, result = self._faulty, function(*args, **kwargs)
-        # A training step that has met a fault may well return its loss.
-        if self._faulty is faulty and self._forward is None and not engine.in_backward():
+        backwards, result = self._backwards, function(*args, **kwargs)
+        # What a function returns after its own backward is only logged.
+        if self._backwards == backwards and self._forward is None and not engine.in_backward():
             self._judge_result(result)
         return result
 
-    def _judge_result(self, result: Any) -> bool:
-        """Judge the final result of a call, and say whether a backward may follow."""
-        values, callers = list(tensors_in(result)), dispatch.callers()
-        trains = any(value.requires_grad for value in values)
-        losses = [value for value in values if value.requires_grad and value.numel() == 1]
-        with dispatch.unobserved():
-            for value in losses:
-                self._judge(value, "the loss", marks.INF, callers)
-            for value in () if trains else values:
-                self._judge(value, "the result", marks.NAN, callers)
-        if losses and self._step is not None:
-            self._step.finished = True
-        return trains
-
-    def explain_latest_nan(self) -> Fault | None:
-        """For the error of torch's own anomaly mode, which ends the backward before we would."""
-        if self.latest is None:
+    def describe_latest_nan(self) -> Fault | None:
+        """For another error, which has ended a step before its NaN reached anything."""
+        if self.latest_nan is None or (self._step is not None and self._step is self._faulty):
             return None
         with dispatch.unobserved():
-            return describe(
-                report.fault_behind(self.latest, advice.SOME_GRADIENT, self.ledger.epoch)
-            )
+            found = report.fault_behind(self.latest_nan, "", self.ledger.epoch)
+        return describe(found, self._step.number if self._step else 0)
 
     def close(self) -> None:
-        self._abandon_backward()
+        self._close_backward()
         self._forward = self._root = None
-        if self._overflow and self.options.loss_scaling is None and not self._saw_scaler:
-            log.warning(
-                "guarded left this float16 gradient to a loss scaler; if there is none, pass "
-                "loss_scaling=False: %s",
-                describe(self._overflow),
-            )
+
+    def _judge_result(self, result: Any) -> bool:
+        """Judge the final result of a call, and say whether a backward may follow."""
+        values = tensors_in(result)
+        trains = any(value.requires_grad for value in values)
+        with dispatch.unobserved():
+            for value in values:
+                if not trains:
+                    self._judge(value, End.RESULT, "the result")
+                elif value.grad_fn is not None and value.numel() == 1:
+                    for mark in self._faults_in(value, End.LOSS):
+                        value.register_hook(functools.partial(self._passed_through, mark))
+        return trains
+
+    def _passed_through(self, mark: Mark, gradient: Tensor | None) -> None:
+        """A backward has come to a non-finite number that a call returned, so that is a loss."""
+        if gradient is not None:
+            with dispatch.unobserved():
+                self._found(mark, "the loss")
+            if self not in dispatch.active_modes():  # the backward runs after the context has ended
+                _after_backward(self._end_step)
 
     def _join_forward(self, callers: Callers) -> None:
-        self._abandon_backward()
+        self._close_backward()
         frame, modules = callers.outermost_call(), callers.modules()
         if frame is None:
             self._forward = self._root = None
@@ -158,7 +152,7 @@ class Session(ModelTracer):
             root = frames.module_of(self._root)
             self.names.learn(root)
             if not any(buffers.root is root for buffers in self._forward.buffers):
-                self._forward.buffers.append(Buffers(root))
+                self._forward.buffers.append(BuffersBefore(root))
         if starts:
             label_arguments(self.ledger, *dispatch.call_in(frame))
 
@@ -170,12 +164,12 @@ class Session(ModelTracer):
         if result is not frames.UNKNOWN:
             self._end_forward(result)
             return
-        # The result is out of sight. But without autograd, little else outlives the call.
+        # Torch 2.11 hides the result. Without autograd, few other tensors outlive the call.
         self._root = None  # its frame holds the result of a module
         trains = dispatch.latest_node_number() != call.first_node
         with dispatch.unobserved():
             for mark in () if trains else self.ledger.alive():
-                if mark not in call.known and mark.codes.max() == marks.NAN:
+                if mark not in call.known and is_fault(End.RESULT, mark.kind):
                     self._found(mark, "the result")
         self._end_forward((), trains)
 
@@ -187,63 +181,53 @@ class Session(ModelTracer):
         trains |= self._judge_result(result)
         with dispatch.unobserved():
             for name, value in (pair for buffers in call.buffers for pair in buffers.spoilt()):
-                self._judge(value, f"the buffer {name}", marks.INF, dispatch.callers())
+                self._judge(value, End.BUFFER, f"the buffer {name}")
         if not trains:
             self._end_step()
 
     def _join_backward(self, args: Sequence[Any]) -> None:
-        number, node = engine.backward_id(), engine.current_node()
+        node = engine.current_node()
         if self._backward is None:
             if node is None:
                 return  # a callback at the end of a backward that has been judged
             self._open_step()
-            self._backward = _Backward(number, LeafHooks(self._on_gradient))
-            # DDP and FSDP finish a backward in callbacks of their own, which an error would skip.
-            engine.queue_callback(lambda: engine.queue_callback(self._end_backward))
+            self._backward = _Backward(LeafHooks(self._on_gradient))
+            self._backwards += 1
+            _after_backward(self._end_backward)
             if hasattr(node, "variable") and args and isinstance(args[-1], Tensor):
-                self._on_gradient(node.variable, args[-1])  # its hooks have run already
+                self._backward.hooks.take(node.variable, args[-1])  # its hooks have run already
         backward = self._backward
         if (run := record_of(node)) is not None:
             backward.compiled, self._step = True, run.step
-        backward.hooks.follow(node, parameters_only=number != backward.number)
-        backward.uses_float16 |= any(getattr(a, "dtype", None) is torch.float16 for a in args)
+        backward.hooks.follow(parameters_only=engine.backward_id() != backward.hooks.number)
 
     def _on_gradient(self, leaf: Tensor, gradient: Tensor) -> None:
         if self._backward is None:
             return
-        self._backward.accumulates |= leaf.grad is not None
         with dispatch.unobserved():
-            for dense in dense_parts(gradient):
-                if (mark := self.read(dense, dispatch.callers())) is not None:
-                    self._backward.bad.setdefault(id(leaf), (self._name_of(leaf), mark))
+            for mark in self._faults_in(gradient, End.GRADIENT):
+                self._backward.bad.setdefault(id(leaf), (self._name_of_leaf(leaf), mark))
 
-    def _name_of(self, leaf: Tensor) -> str:
-        name = self.names.of_parameter(leaf)
-        for dense in dense_parts(leaf)[:1] if name is None else ():
-            label = self.ledger.label_of(dense)
-            name = (label and label.name) or self.variable(dense, self._seeded_by)
-        return name or names.unnamed(leaf)
+    def _name_of_leaf(self, leaf: Tensor) -> str:
+        """FSDP gives a parameter other memory while its module runs, so identity comes first."""
+        labels = filter(None, map(self.name_of, dense_parts(leaf)))
+        return names.of_tensor(leaf, self.names.models()) or next(labels, names.unnamed(leaf))
 
     def _end_backward(self) -> None:
-        backward, self._backward = self._backward, None
-        if backward is not None:
-            self._judge_gradients(backward)
+        if self._backward is not None:
+            self._close_backward()
             if engine.current_node() is None and self._forward is None:
                 self._end_step()
 
-    def _abandon_backward(self) -> None:
-        """Close a backward that an error has ended."""
+    def _close_backward(self) -> None:
+        """Judge the gradients of a backward that is over, also if an error has ended it."""
         backward, self._backward = self._backward, None
-        if backward is not None:
-            self._judge_gradients(backward)
-
-    def _judge_gradients(self, backward: _Backward) -> None:
-        backward.hooks.remove()
-        self._seeded_by = Callers([])
-        bad = list(backward.bad.values())
+        if backward is None:
+            return
+        hooks, bad = backward.hooks, list(backward.bad.values())
+        hooks.remove()
         if not bad:
-            self._overflow = None
-            history.cured([self])
+            history.cured(hooks.leaves)
             return
         if self._step is not None and self._step is self._faulty:
             return
@@ -253,16 +237,13 @@ class Session(ModelTracer):
         if fault.place is None and backward.compiled:
             return  # the graph's own blame has the line
         setting = self.options.loss_scaling
-        scaled = backward.uses_float16 if setting is None else setting
-        if scaled and fault.phase in ("backward", "outside"):
-            self._overflow = fault
-            if history.may_be_cured([self], backward.accumulates):
-                return
-        self._overflow = None
-        self._submit(fault)
+        is_scaled = self._saw_scaler if setting is None else setting
+        may_be_overflow = is_scaled and fault.phase in ("backward", "outside")
+        if not (may_be_overflow and history.may_be_cured(hooks.leaves, hooks.accumulates)):
+            self._submit(fault)
 
     def _open_step(self) -> Step:
-        """Code without modules has steps too. Autograd's own thread may be the first to tell."""
+        """Begin a step if no module has. This may run on autograd's thread, not the user's."""
         if self._step is None:
             self._step = steps.begin()
             self._step.thread = self._thread
@@ -270,17 +251,21 @@ class Session(ModelTracer):
 
     def _end_step(self) -> None:
         self.ledger.epoch += 1
-        step, self._step, self.latest = self._step, None, None
+        step, self._step, self.latest_nan = self._step, None, None
         if step is not None:
             step.finished = True
         with dispatch.unobserved():
             pending.safe_point(self._thread, wait=True)
 
-    def _judge(self, value: Tensor, reached: str, least: int, callers: Callers) -> None:
+    def _judge(self, value: Tensor, end: End, reached: str) -> None:
+        for mark in self._faults_in(value, end):
+            self._found(mark, reached)
+
+    def _faults_in(self, value: Tensor, end: End) -> Iterator[Mark]:
         for dense in dense_parts(value):
-            mark = self.read(dense, callers)
-            if mark is not None and (mark.codes.max() >= least or _overflowed(mark, dense)):
-                self._found(mark, reached)
+            if (mark := self.read(dense, dispatch.callers())) is not None:
+                overflowed = end is End.RESULT and mark.kind == "inf" and _overflowed(mark, dense)
+                yield from [mark] if is_fault(end, mark.kind, overflowed) else []
 
     def _found(self, mark: Mark, reached: str) -> None:
         if self._step is None or self._step is not self._faulty:
@@ -297,6 +282,11 @@ class Session(ModelTracer):
         program = Program.of_readings([Role.RESULT], self.options)
         record = Record(program, call, readings, [], explain=lambda *_: fault)
         pending.submit(Entry([record], trains=False, verdict=Verdict.of([math.nan])))
+
+
+def _after_backward(callback: Callable[[], None]) -> None:
+    """DDP and FSDP finish a backward in callbacks of their own, which an error would skip."""
+    engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
 def _overflowed(mark: Mark, result: Tensor) -> bool:

@@ -10,6 +10,7 @@ from guarded.blame.links import Hop, Site
 from guarded.blame.marks import Lead, Mark
 from guarded.blame.origin import Origin
 from guarded.blame.replay import NotReplayable, Replay, depends_on_updates, replay
+from guarded.blame.tracing.ledger import Read, writers
 from guarded.records.entry import Entry
 from guarded.records.record import Record
 
@@ -25,11 +26,9 @@ def exact_origin(entry: Entry, sink: Site, *known: Replay) -> Origin:
         raise NotReplayable("the replay gave a finite value")
     birth = marks.find_birth(start, search.cross)
     run, node = birth.mark.site
-    # What such an argument held before is unknown, unless its own probe says that it was bad.
-    guessed, fired = (
-        search.replay_of(run).guessed,
-        [run.program.probes[i].node for i in run.fired()],
-    )
+    # What an overwritten argument held is unknown, unless its own probe says that it was bad.
+    guessed = search.replay_of(run).guessed
+    fired = [run.program.probes[index].node for index in run.fired()]
     if guessed and not (node.op == "placeholder" and node.name in fired):
         raise NotReplayable(f"the graph overwrote its input `{names.tensor_name(run, guessed[0])}`")
     certain = birth.certain and not (birth.mask and _made_eagerly(birth.mask.site))
@@ -37,7 +36,7 @@ def exact_origin(entry: Entry, sink: Site, *known: Replay) -> Origin:
         sites=[birth.mark.site],
         kind=birth.kind,
         exact=certain,
-        path=[mark.site for mark in birth.path],
+        path=[mark.site for mark in birth.path if isinstance(mark.site, Site)],
         mask=birth.mask.site if birth.mask else None,
         inputs=search.inputs_at(birth.mark.site),
         inputs_are_later=search.inputs_are_later,
@@ -68,10 +67,14 @@ class _Search:
         readings = [value for p, value in site.run.probed() if p.node == site.node.name]
         if site.run.kept is None and readings and all(map(math.isfinite, readings)):
             return None
-        found = self.replay_of(site.run).marks.get(site.node)
-        return next(filter(None, found)) if isinstance(found, tuple) else found
+        return self.replay_of(site.run).marks.get(site.node)
 
     def cross(self, lead: Lead) -> list[Lead]:
+        """From a value that an operator has read to its writers, in this run or in another."""
+        if isinstance(lead.mark.site, Read):
+            if found := writers(lead):
+                return found
+            raise NotReplayable("a kernel has changed one of its operands without saying so")
         run, node = lead.mark.site
         signature = run.program.signature
         if node in signature.tangents:

@@ -38,15 +38,13 @@ class Mark:
     """A non-finite tensor, and how it was made."""
 
     codes: Tensor  # FINITE, INF or NAN for each element
-    site: Any  # opaque here
+    site: Any  # where it was made or read; the walk does not look at it
     op: Any = None  # None for a value that entered from elsewhere
-    leaves: Sequence[
-        Any
-    ] = ()  # its flattened arguments, with a Mark or Blank for each float tensor
+    leaves: Sequence[Any] = ()  # its flat arguments, with a Mark or Blank for each float tensor
     spec: Any = None
     part: int | None = None  # which of the operator's results
-    writers: Sequence["Mark"] = ()  # causes that are no operands, such as writes through a view
-    unread: Sequence["Mark"] = ()  # the causes if there is no other: it read them only as booleans
+    of_whole: Sequence["Mark"] = ()  # the operands of the operator that this one is a piece of
+    unread: Sequence["Mark"] = ()  # read only as booleans, so they count if nothing else does
     mask_like: bool = False  # holds only zeros and infinities
     only_negative: bool = False  # holds no +Inf
     learned: bool = False  # a parameter, which never holds an Inf on purpose
@@ -196,7 +194,7 @@ def _first_misuse(path: list[Lead]) -> int | None:
 
 def _carries(mark: Mark) -> bool:
     """Whether an operator leaves a masked element masked, and the others as they are."""
-    if mark.masks and mark.writers:
+    if mark.masks and mark.of_whole:
         return False
     op, forms = mark.op, (Form.VIEW, Form.MOVE, Form.ELEMENTWISE, Form.CONSTANT)
     return (
@@ -217,7 +215,7 @@ def _causes(lead: Lead) -> list[Lead]:
     mark = lead.mark
     operands = mark.operands()
     if not operands:
-        return [Lead(writer) for writer in mark.writers]
+        return list(map(Lead, mark.of_whole))
     worst = _worst(lead)
     where = _relevant(lead) == worst
     form = rule_for(mark.op).form
@@ -227,7 +225,7 @@ def _causes(lead: Lead) -> list[Lead]:
         found = [Lead(operand, _broadcast_back(where, operand.codes)) for operand in operands]
     else:
         found = [Lead(operand, _read_for(mark, where, operand)) for operand in operands]
-    found += [Lead(writer) for writer in mark.writers]
+    found += list(map(Lead, mark.of_whole))
     if worst == INF:  # no NaN turns into an Inf
         found = [f if f.mark.is_complex else Lead(f.mark, _relevant(f) == INF) for f in found]
     found = [cause for cause in found if _worst(cause) != FINITE]

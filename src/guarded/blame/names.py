@@ -6,9 +6,11 @@ So names are resolved when they are needed, from the objects that the run was gi
 
 import ast
 import collections
+import inspect
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Node
@@ -18,7 +20,7 @@ from guarded.compiler.frames import uncompiled
 from guarded.records.record import Record
 
 _TEXT = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-# After a dot stands a module's name as it is, with any character. Inside a call it cannot.
+# A module's name after a dot may hold any character, except inside a call such as `getattr(...)`.
 _STEP = re.compile(rf"\.([^.\[]+)|\[(\d+)\]|\[{_TEXT}\]")
 _STEP_IN_A_CALL = re.compile(rf"\.([^.,()\[\]]+)|\[(\d+)\]|(?:\[|, ){_TEXT}[])]")
 _PLUMBING = {*private.MODULE_TABLES, *private.WRAPPED_MODULES, "__self__"}
@@ -52,8 +54,36 @@ def models(called: "weakref.ref[nn.Module] | None" = None) -> list[nn.Module]:
     return [uncompiled(model) for model in known if model is not None]
 
 
+def of_module(module: object, within: Iterable[nn.Module]) -> str | None:
+    """Its name in the first of these models that holds it."""
+    named = (pair for model in within for pair in model.named_modules())
+    return next((plain(name) for name, candidate in named if candidate is module), None)
+
+
+def of_tensor(tensor: object, within: Iterable[nn.Module]) -> str | None:
+    """The name of a parameter or buffer in the first of these models that holds it."""
+    return next((name for name, candidate in state_of(within) if candidate is tensor), None)
+
+
+def state_of(within: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and buffers of these models. One that is shared comes under each name."""
+    for model in within:
+        for named in (model.named_parameters, model.named_buffers):
+            for name, tensor in named(remove_duplicate=False):
+                yield plain(name), tensor
+
+
+def of_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of a module or a function, by the names of its parameters."""
+    function = uncompiled(target).forward if isinstance(target, nn.Module) else target
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    known = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
+    rest = {f"args[{index}]": value for index, value in enumerate(args[len(known) :])}
+    return {**dict(zip(known, args, strict=False)), **rest, **kwargs}
+
+
 def parameter_name(run: Record, tensor: Tensor) -> str | None:
-    return next((".".join(name) for name in _names_of(run, tensor)), None)
+    return of_tensor(tensor, roots(run))
 
 
 def unnamed(tensor: Tensor) -> str:
@@ -67,12 +97,18 @@ def plain(name: str) -> str:
 def module_name(run: Record, node: Node) -> tuple[str | None, str | None]:
     """The name and type of the module that a node ran in."""
     run = run.forward or run
+    if (found := innermost_module(node)) is None:
+        return caller_name(run)
+    return resolver(run)(found[0]), found[1]
+
+
+def innermost_module(node: Node) -> tuple[str, str] | None:
+    """The path and type of the module that a node ran in, if its tracer has noted one."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not stack:
-        return caller_name(run)
+        return None
     source, kind = list(stack.values())[-1]
-    name = _resolve(run, source)
-    return name, kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
+    return source, kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
 
 
 def tensor_name(run: Record, node: Node) -> str:
@@ -85,13 +121,14 @@ def argument_name(run: Record, index: int) -> str:
     source = run.program.arguments[index].source
     if run.program.arguments[index].is_state:
         path = path_of(source)
-        known = list(_names_of(run, run.state[index])) if index < len(run.state) else []
+        held = run.state[index] if index < len(run.state) else None
+        known = [name.split(".") for name, tensor in state_of(roots(run)) if tensor is held]
         fitting = [name for name in known if _shared(name[::-1], path[::-1]) == len(path) - 1]
         if known:
             return ".".join((fitting or known)[0])
-        return _resolve(run, source) if len(path) > 1 else path[0]
+        return resolver(run)(source) if len(path) > 1 else path[0]
     if source.startswith("L['self']"):
-        return _resolve(run, source)
+        return resolver(run)(source)
     return re.sub(r"^[LG]\['([^']+)'\]", r"\1", source)
 
 
@@ -117,15 +154,14 @@ def modules_in(run: Record) -> set[str]:
     return set(map(resolver(run), sources))
 
 
-def _resolve(run: Record, source: str) -> str:
-    return resolver(run)(source)
-
-
 def resolver(run: Record) -> Callable[[str], str]:
-    """A weight has a path in the graph and a name in the model. So have the modules around it."""
+    """A function from the path of a module in a run's graph to its name in the model.
+
+    Each weight is known both ways, by identity. That also pairs the modules around it.
+    """
     named = collections.defaultdict(list)
-    for name, tensor in _state_of_roots(run):
-        named[id(tensor)].append(name)
+    for dotted, tensor in state_of(roots(run)):
+        named[id(tensor)].append(dotted.split("."))
     known: dict[tuple[str, ...], list[str]] = {}
     for argument, value in zip(run.program.arguments, run.state, strict=False):
         path = path_of(argument.source) if argument.is_state else []
@@ -150,24 +186,9 @@ def _shared(first: list[str], second: list[str]) -> int:
     return next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
-def _names_of(run: Record, tensor: object) -> Iterator[list[str]]:
-    return (name for name, candidate in _state_of_roots(run) if candidate is tensor)
-
-
-def _state_of_roots(run: Record) -> Iterator[tuple[list[str], Tensor]]:
-    for root in roots(run):
-        for named in (root.named_parameters, root.named_buffers):
-            for name, tensor in named(remove_duplicate=False):
-                yield plain(name).split("."), tensor
-
-
 def caller_name(run: Record) -> tuple[str | None, str | None]:
     module = run.module() if run.module else None
     if module is None:
         return None, None
     module = uncompiled(module)
-    for root in roots(run):
-        for name, candidate in root.named_modules():
-            if candidate is module:
-                return plain(name), type(module).__name__
-    return "", type(module).__name__
+    return of_module(module, roots(run)) or "", type(module).__name__

@@ -14,6 +14,7 @@ from torch.fx import Node
 from guarded.blame import links, names
 from guarded.blame.links import Site
 from guarded.compiler import engine
+from guarded.compiler.dispatch import Callers
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.records.program import Place
 from guarded.records.record import Record
@@ -34,6 +35,12 @@ def innermost(stack: Sequence[Place]) -> Place | None:
 
 def is_user_file(file: str) -> bool:
     return not file.startswith(_NOT_THE_USER)
+
+
+def user_place(callers: Callers) -> Place | None:
+    """The innermost line of the user's among the callers of an operator."""
+    stack = ((frame.f_code.co_filename, frame.f_lineno) for frame in callers.frames)
+    return next((place for place in stack if is_user_file(place[0])), None)
 
 
 def parse_stack(text: str) -> list[Place]:
@@ -96,7 +103,8 @@ def forward_operator(site: Site) -> tuple[Record, list[Node]]:
 
 
 def _whole(node: Node) -> str:
-    return str(node.meta.get("original_aten"))  # tracing copies these, and no two copies are equal
+    """As text, because tracing copies the operator and the copies do not compare equal."""
+    return str(node.meta.get("original_aten"))
 
 
 def operator_name(site: Site) -> str:

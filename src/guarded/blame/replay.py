@@ -4,26 +4,29 @@ import contextlib
 import dataclasses
 import logging
 import math
-import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from guarded.blame import draws, marks, places
 from guarded.blame.links import Site, in_forward
 from guarded.blame.marks import Mark
-from guarded.compiler import engine, private
-from guarded.compiler.private import pytree
+from guarded.blame.tracing.ledger import MarkLedger
+from guarded.blame.tracing.marking import Marking, floating
+from guarded.compiler import engine
+from guarded.compiler.dispatch import dense_parts
 from guarded.compiler.randomness import SEEDS, STAND_INS
 from guarded.passes.graphs import written_by
 from guarded.passes.operators import Form, Risk, counts_its_ties, name_of, rule_for, rule_of
 from guarded.passes.plan import Role
+from guarded.passes.uninitialised import FILLINGS
 from guarded.passes.values import can_be_non_finite, dtype_of
 from guarded.records.record import Record
+from guarded.records.verdict import LAZY_DEVICES
 
 log = logging.getLogger("guarded")
 
@@ -52,15 +55,9 @@ def plain_eager() -> Iterator[None]:
         yield
 
 
-def require_kept(run: Record) -> None:
-    if run.kept is None:
-        lost = "the inputs were not kept: raise replay_bytes"
-        raise NotReplayable("replay is off" if run.program.options.replay_bytes == 0 else lost)
-
-
 @dataclasses.dataclass(frozen=True)
 class Assumptions:
-    """What the record of a run leaves open. Replay tries each until the same probes fire."""
+    """What the record of a run leaves open. A replay tries each until the same probes fire."""
 
     unrounded: bool = False  # fused kernels kept half-precision values in float32
     state_was_bad: bool = False  # a buffer that the run updated was non-finite before it, too
@@ -68,61 +65,80 @@ class Assumptions:
 
 
 class Replay(Interpreter):
+    """One run of a recorded graph. `forward` is the replay that a backward takes saved values from.
+
+    Subclasses change how inputs enter (`_enter`), how a node is computed (`_call`), or who marks
+    its results (`_compute` and `_read`).
+    """
+
     def __init__(self, run: Record, assumptions: Assumptions, forward: "Replay | None") -> None:
         super().__init__(run.program.gm)
         self.extra_traceback = False
         self.record, self.assumptions, self.forward = run, assumptions, forward
-        self.marks: dict[Node, Any] = {}  # a Mark, or a tuple of them for several results
+        self.ledger = MarkLedger()
+        self.marks: dict[Node, Mark] = {}
         self.saved: dict[Node, Any] = {}
-        self.columns: dict[str, int] = {}
         self.guessed: list[Node] = []  # arguments that the run overwrote with non-finite values
-        self._probed_columns = {p.node for p in run.program.probes if p.role is Role.COLUMN}
         self._to_save = set(run.program.signature.saved if not run.program.backward else ())
-        self._last_writer: dict[int, tuple[int, Mark]] = {}
-        self._order: dict[Node, int] = {}
+        self._written = _written_inputs(run)
         self._seeds = draws.Seeds(run)
+        self._unrounded: dict[Node, Any] = {}  # what a fused kernel holds in its registers
 
     def values_of(self, wanted: list[Node]) -> list[Any]:
         """Run once more, only as far as these nodes, and return their values."""
-        again = Replay(self.record, self.assumptions, self.forward)
-        again._to_save = set(wanted)
+        again = type(self)(self.record, self.assumptions, self.forward)
         again.play(until=set(wanted))
         return [again.saved[node] for node in wanted]
 
     def play(self, until: set[Node] | None = None) -> None:
-        kept = self.record.kept
-        assert kept is not None
-        inputs = dict(zip(self.record.program.inputs, kept.inputs, strict=True))
-        written = _written_inputs(self.record)
-        with draws.rewound(kept.random_states or {}):
+        """With `until`, only save the values of those nodes, and mark nothing."""
+        assert self.record.kept is not None
+        inputs, to_save = self._inputs(), self._to_save if until is None else until
+        with draws.rewound(self.record.kept.random_states or {}):
             self._seeds.draw_early()
             for node in self.graph.nodes:
                 if node.op == "output" or (until is not None and until <= self.saved.keys()):
                     break
                 if node.op in ("placeholder", "get_attr"):
                     given = inputs[node] if node in inputs else self.fetch_attr(str(node.target))
-                    self._enter(node, given, node in written, marking=until is None)
+                    self._enter(node, given, marking=until is None)
+                elif until is None:
+                    self._compute(node)
                 else:
-                    self._compute(node, marking=until is None)
-                if node in self._to_save:
-                    value, was_widened = self.env[node], self.assumptions.unrounded
-                    self.saved[node] = _rounded(value, node) if was_widened else value
+                    self.env[node] = self._call(node, *self.fetch_args_kwargs_from_env(node))
+                if node in to_save:
+                    self.saved[node] = self.env[node]
                 for dead in self.user_to_last_uses.get(node, ()):
                     del self.env[dead]
+                    self._unrounded.pop(dead, None)
         self.env.clear()
+        self._unrounded.clear()
 
     def disagreement(self) -> str | None:
         """The first probe that fired in only one of the real run and this one."""
-        program = self.record.program
         for probe, reading in self.record.probed():
-            mark = self.marks.get(program.nodes[probe.node])
-            here = self.columns[probe.node] if probe.role is Role.COLUMN else bool(mark)
-            if bool(here) == math.isfinite(reading):
+            node = self.record.program.nodes[probe.node]
+            fires = node in self.marks
+            if fires and probe.role is Role.COLUMN:
+                dim = 1 if rule_of(node).form is Form.CONVOLUTION else -1
+                fires = bool(self.marks[node].codes.select(dim, 0).any())
+            if fires == math.isfinite(reading):
                 return probe.node
         return None
 
-    def _enter(self, node: Node, value: Any, written: bool, marking: bool) -> None:
-        self._order[node] = len(self._order)
+    def _inputs(self) -> dict[Node, Any]:
+        return dict(zip(self.record.program.inputs, self._kept_inputs(), strict=True))
+
+    def _kept_inputs(self) -> list[Any]:
+        assert self.record.kept is not None
+        inputs = list(map(in_memory, self.record.kept.inputs))
+        for value in inputs:
+            dense = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+            if dense and value.numel() and not value.untyped_storage().nbytes():
+                raise NotReplayable("the weights have been sharded away")
+        return inputs
+
+    def _enter(self, node: Node, value: Any, marking: bool) -> None:
         source = in_forward(self.record, node) if node.op == "placeholder" else None
         if source is not None:
             assert self.forward is not None
@@ -130,42 +146,48 @@ class Replay(Interpreter):
         elif self.record.program.backward and node in self.record.program.signature.saved:
             raise NotReplayable(f"the backward's input {node.name} is not a forward output")
         learned = isinstance(value, torch.nn.Parameter)
-        if written and isinstance(value, Tensor):
+        argument = self.record.program.argument_of(node)
+        if node in self._written and isinstance(value, Tensor):
             value = value.detach().clone()
-            argument = self.record.program.argument_of(node)
             if argument and not argument.is_state and marks.codes_of(value) is not None:
                 self.guessed.append(node)
             if can_be_non_finite(value) and not self.assumptions.state_was_bad:
                 value.nan_to_num_(0.0, 0.0, 0.0)
         self.env[node] = value
-        codes = marks.codes_of(value) if marking else None
-        if codes is not None:
-            self.marks[node] = marks.entering(value, codes, Site(self.record, node), learned)
-            argument = self.record.program.argument_of(node)
-            self.marks[node].mask_like &= argument is None or not argument.has_grad
+        for dense in _dense_in(value) if marking else ():
+            if (codes := marks.codes_of(dense)) is not None:
+                mark = marks.entering(dense, codes, Site(self.record, node), learned)
+                mark.mask_like &= argument is None or not argument.has_grad
+                self.ledger.write(dense, self.marks.setdefault(node, mark))
 
-    def _compute(self, node: Node, marking: bool) -> None:
-        self._order[node] = len(self._order)
-        arguments = self.fetch_args_kwargs_from_env(node)
-        writers = self._writers(node) if self._last_writer else []
-        value = self.env[node] = self._call(node, *arguments)
-        if not marking:
-            return
-        if node.target is operator.getitem and isinstance(arguments[0][0], list | tuple):
-            parts = self.marks.get(node.all_input_nodes[0])
-            if parts and isinstance(parts, tuple) and parts[arguments[0][1]]:
-                self.marks[node] = parts[arguments[0][1]]
-            return
-        found = self._marks(node, value, None, writers)
-        if found is not None:
-            self.marks[node] = found
-        if isinstance(found, Mark) and written_by(node):
-            self._last_writer[_storage(value)] = self._order[node], found
-        if node.name in self._probed_columns:
-            dim = 1 if rule_of(node).form is Form.CONVOLUTION else -1
-            self.columns[node.name] = int(found.codes.select(dim, 0).max()) if found else 0
+    def _compute(self, node: Node) -> None:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        marking = Marking(node.target, args, kwargs, self._read)
+        value = self.env[node] = self._call(node, args, kwargs)
+        for dense, mark, _ in marking.marks(value):
+            mark.site = Site(self.record, node)
+            self._relate_to_whole(mark, node)
+            self.ledger.write(dense, mark)
+            if not marking.written or dense is value:
+                self.marks.setdefault(node, mark)
+        if node not in self.marks:  # a view has the marks of the memory that it shows
+            self._note(node, value)
+
+    def _read(self, dense: Tensor) -> Mark | None:
+        return self.ledger.read(dense)
+
+    def _worst_mark(self, value: Any) -> Mark | None:
+        found = filter(None, map(self._read, _dense_in(value)))
+        return max(found, key=lambda mark: int(mark.codes.max()), default=None)
+
+    def _note(self, node: Node, value: Any) -> None:
+        """Give a node the mark that its value has now, or none."""
+        self.marks.pop(node, None)
+        if (mark := self._worst_mark(value)) is not None:
+            self.marks[node] = mark
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        """Compute a node with the random numbers and the rounding of the compiled code."""
         form = rule_of(node).form
         if node.target is SEEDS:
             if (seeds := self._seeds.draw(node)) is None:
@@ -175,89 +197,52 @@ class Replay(Interpreter):
             return STAND_INS[node.target](*args, **kwargs)
         if draws.is_rounded_only_on_paper(node):
             return args[0]
-        if self.assumptions.unrounded:
-            args, kwargs = self._as_fused(node, args, kwargs)
-        if node.op == "call_module":
-            return self._call_module_on_copies(node, args, kwargs)
+        if self.assumptions.unrounded and form in _FUSED_FORMS and not written_by(node):
+            return self._call_as_fused(node)
         value = getattr(self, node.op)(node.target, args, kwargs)
         if form is Form.UNINITIALISED and can_be_non_finite(value):
             value.fill_(self.assumptions.garbage)
         return value
 
-    def _call_module_on_copies(self, node: Node, args: Any, kwargs: Any) -> Any:
-        module = self.fetch_attr(str(node.target))
-        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        return torch.func.functional_call(module, buffers, args, kwargs)
+    def _call_as_fused(self, node: Node) -> Any:
+        """A fused kernel computes in float32, and rounds only what it stores for other kernels."""
+        given = map_arg((node.args, node.kwargs), lambda n: self._unrounded.get(n, self.env[n]))
+        args, kwargs = map_aggregate(given, _widened)
+        value = self._unrounded[node] = getattr(self, node.op)(node.target, args, kwargs)
+        is_rounded = dtype_of(node) in _HALF and isinstance(value, Tensor)
+        return value.to(dtype_of(node)) if is_rounded else value
 
-    def _as_fused(self, node: Node, args: Any, kwargs: Any) -> Any:
-        """Widen what a fused kernel would compute on; round what it would store for another."""
-        if rule_of(node).form in _FUSED_FORMS and not written_by(node):
-            return map_aggregate((args, kwargs), _widened)
-        return torch.fx.map_arg((node.args, node.kwargs), lambda n: _rounded(self.env[n], n))
+    def _relate_to_whole(self, mark: Mark, node: Node) -> None:
+        """The compiler takes operators apart, and a piece may get its NaN from another piece."""
+        whole = rule_for(node.meta.get("original_aten") or node.target)
+        mark.masks = whole.risk is Risk.MASK
+        is_filler = rule_for(node.target).form is Form.CONSTANT and whole.form is Form.ELEMENTWISE
+        if (mark.masks or is_filler) and not mark.operands():
+            # logsumexp turns a masked row into zeros and then takes their log, and xlogy passes
+            # a NaN on by writing a new one.
+            run, pieces = places.forward_operator(mark.site)
+            given = places.inputs_of(pieces) if run is self.record else ()
+            mark.of_whole = list(filter(None, map(self.marks.get, given)))
+        if self.forward is not None and name_of(node.target) == "div":
+            # The derivative of a maximum divides by a count, which is 0 if the maximum was NaN.
+            run, pieces = places.forward_operator(mark.site)
+            known = self.marks if run is self.record else self.forward.marks
+            maxima = (known.get(piece) for piece in pieces if counts_its_ties(piece.target))
+            mark.unread = [found for found in maxima if found and found.kind == "nan"]
 
-    def _writers(self, node: Node) -> list[Mark]:
-        found = []
-        for operand in node.all_input_nodes:
-            when, mark = self._last_writer.get(_storage(self.env[operand]), (-1, None))
-            if mark is not None and when > self._order[operand]:
-                found.append(mark)
-        return found
 
-    def _marks(self, node: Node, value: Any, part: int | None, writers: list[Mark]) -> Any:
-        """Results may be nested: a checkpointed dropout returns its own beside a random state."""
-        if not isinstance(value, list | tuple):
-            return self._mark(node, value, part, writers)
-        parts = tuple(self._marks(node, v, i, writers) for i, v in enumerate(value))
-        return parts if any(parts) else None
-
-    def _mark(self, node: Node, value: Any, part: int | None, writers: list[Mark]) -> Mark | None:
-        if node.name in self._probed_columns or not self.assumptions.unrounded:
-            codes = marks.codes_of(value)
-        else:
-            codes = marks.codes_of(_rounded(value, node))
-        if codes is None:
-            return None
-
-        def stand_in(operand: Node) -> Any:
-            value, mark = self.env[operand], self.marks.get(operand)
-            if isinstance(value, list | tuple):
-                parts = mark or [None] * len(value)
-                return [marks.leaf_for(*pair) for pair in zip(value, parts, strict=True)]
-            return marks.leaf_for(value, mark)
-
-        leaves, spec = pytree.tree_flatten(torch.fx.map_arg((node.args, node.kwargs), stand_in))
-        op = _method(str(node.target)) if node.op == "call_method" else node.target
-        op = self.fetch_attr(str(op)) if node.op == "call_module" else op
-        whole = node.meta.get("original_aten") or op
-        masks = rule_for(whole).risk is Risk.MASK
-        filler = rule_for(op).form is Form.CONSTANT and rule_for(whole).form is Form.ELEMENTWISE
-        if (masks or filler) and not any(isinstance(leaf, Mark) for leaf in leaves):
-            # Taken apart, logsumexp turns a masked row into zeros and then takes their log, and
-            # xlogy passes a NaN on by writing a new one.
-            run, pieces = places.forward_operator(Site(self.record, node))
-            given = map(self.marks.get, places.inputs_of(pieces) if run is self.record else ())
-            writers = [*writers, *(mark for mark in given if isinstance(mark, Mark))]
-        mark = Mark(codes, Site(self.record, node), op, leaves, spec, part, writers, masks=masks)
-        mark.mask_like = name_of(op) == "log" and marks.is_mask_like(value)
-        mark.is_complex = value.is_complex()
-        if self.forward is not None and name_of(op) == "div":
-            mark.unread = self._nans_of_a_maximum(node)
-        return mark
-
-    def _nans_of_a_maximum(self, node: Node) -> list[Mark]:
-        """Those of its forward result, if this node is a piece of the derivative of one."""
-        run, pieces = places.forward_operator(Site(self.record, node))
-        known = self.marks if run is self.record or not self.forward else self.forward.marks
-        found = (known.get(piece) for piece in pieces if counts_its_ties(piece.target))
-        return [mark for mark in found if isinstance(mark, Mark) and mark.kind == "nan"]
+_Replay = TypeVar("_Replay", bound=Replay)
 
 
 def replay(run: Record, forward: Replay | None) -> Replay:
-    """A replay of `run` that fires the same probes as it did."""
+    """A replay of a compiled graph that fires the same probes as `run` did."""
+    return first_to_agree(run, lambda assumptions: Replay(run, assumptions, forward))
+
+
+def first_to_agree(run: Record, make: Callable[[Assumptions], _Replay]) -> _Replay:
     require_safe(run)
     first, is_finite = None, True
-    for assumptions in _candidates(run):
-        attempt = Replay(run, assumptions, forward)
+    for attempt in map(make, _candidates(run)):
         attempt.play()
         if attempt.disagreement() is None:
             return attempt
@@ -298,7 +283,8 @@ def _candidates(run: Record) -> Iterator[Assumptions]:
     nodes = run.program.gm.graph.nodes
     fused = run.program.options.inner != "aot_eager" and any(dtype_of(n) in _HALF for n in nodes)
     empties = any(rule_of(node).form is Form.UNINITIALISED for node in nodes)
-    for garbage in (0.0, math.nan) if empties else (0.0,):
+    chosen = run.program.options.uninitialised
+    for garbage in (FILLINGS[chosen],) if chosen else (0.0, math.nan) if empties else (0.0,):
         for state_was_bad in (False, True) if _written_inputs(run) else (False,):
             for unrounded in (False, True) if fused else (False,):
                 yield Assumptions(unrounded, state_was_bad, garbage)
@@ -318,32 +304,24 @@ def _written_inputs(run: Record) -> set[Node]:
 
 
 def require_safe(run: Record) -> None:
-    require_kept(run)
+    if run.kept is None:
+        lost = "the inputs were not kept: raise replay_bytes"
+        raise NotReplayable("replay is off" if run.program.options.replay_bytes == 0 else lost)
     for node in run.program.gm.graph.nodes:
         if rule_of(node).form is Form.COLLECTIVE or name_of(node.target) == "with_effects":
             raise NotReplayable(f"a replay would run `{name_of(node.target)}` again")
-    assert run.kept is not None
-    for value in run.kept.inputs:
-        dense = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
-        if dense and value.numel() and not value.untyped_storage().nbytes():
-            raise NotReplayable("the weights have been sharded away")
 
 
-def _method(name: str) -> Any:
-    return getattr(Tensor, name, name)
+def in_memory(value: Any) -> Any:
+    """Marks are kept by storage, and a lazy tensor has none."""
+    return value.cpu() if isinstance(value, Tensor) and value.device.type in LAZY_DEVICES else value
 
 
-def _storage(value: Any) -> int:
-    dense = isinstance(value, Tensor) and value.layout is torch.strided
-    return private.storage_key(value) if dense else 0
+def _dense_in(value: Any) -> list[Tensor]:
+    return [dense for tensor in floating(value) for dense in dense_parts(tensor)]
 
 
 def _widened(value: Any) -> Any:
     if isinstance(value, Tensor) and value.dtype in _HALF:
         return value.float()
     return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
-
-
-def _rounded(value: Any, node: Node) -> Any:
-    dtype = dtype_of(node)
-    return value.to(dtype) if dtype in _HALF and isinstance(value, Tensor) else value

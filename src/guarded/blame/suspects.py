@@ -69,7 +69,7 @@ def _is_bad_now(site: Site, code: int, trust_weights: bool) -> bool:
     if isinstance(value, torch.nn.Parameter):
         return trust_weights
     if any(updated == index for updated, _ in run.program.signature.updates):
-        # The run has written it since. But an update from finite values makes no NaN.
+        # The run has written it since. If only updates fired, a NaN was in it before the run.
         alone = all(run.program.probes[i].role is Role.UPDATE for i in run.fired())
         return alone and code == NAN and any(p.role is not Role.UPDATE for p in run.program.probes)
     return not entering(value, codes, site).only_negative or int(codes.max()) == NAN == code
@@ -79,9 +79,9 @@ class _Facts:
     """What one run's readings say of each of its nodes."""
 
     def __init__(self, run: Record) -> None:
-        self.seen: dict[Node, int] = {}  # it held this
+        self.seen: dict[Node, int] = {}  # the code that its probe showed
         self.harmless: set[Node] = set()
-        self.at_most: dict[Node, int] = {}  # it held nothing worse
+        self.at_most: dict[Node, int] = {}  # the worst code that it can have held
         self.clean_columns: set[Node] = set()
         self.masked: set[Node] = set()  # it may hold an Inf that was written on purpose
         for index, (probe, value) in enumerate(run.probed()):
@@ -131,7 +131,7 @@ class _Region:
 def likely_origin(entry: Entry, sink: Site, caveat: str, trust_weights: bool) -> Origin:
     search = _Search(entry)
     regions = [search.explore(sink)]
-    also: list[list[Site]] = [[]]  # by region: suspects that remain if the step to it was wrong
+    also: list[list[Site]] = [[]]  # by region: later suspects, if the link to it is not certain
     while (step := search.next_back(regions[-1])) is not None:
         site, certain = step
         also.append(also[-1] if certain else [*search.likely(regions[-1]), *also[-1]])

@@ -8,7 +8,7 @@ from torch import Tensor
 from guarded.blame import advice, faults, names
 from guarded.blame.finding import Finding
 from guarded.blame.links import Site
-from guarded.blame.replay import why_not
+from guarded.blame.replay import STAYS_FINITE, why_not
 from guarded.blame.suspects import likely_origin
 from guarded.blame.tracing.apart import apart
 from guarded.fault import kind_of
@@ -60,6 +60,8 @@ def _likely(
     alone, site = Entry([run]), Site(run, run.program.nodes[probe.node])
     origin = likely_origin(alone, site, caveat, not faults.weights_are_overwritten(entry))
     found = faults.finding_of(origin, alone, run, reached)
+    if caveat == STAYS_FINITE:  # the advice for that is about the backend's compiler
+        found = dataclasses.replace(found, why=None)
     is_derivative = origin.sites[0].node in how.source.derivatives and found.phase == "forward"
     return dataclasses.replace(found, phase="backward") if is_derivative else found
 

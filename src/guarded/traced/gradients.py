@@ -19,32 +19,28 @@ class _Backward:
     """A whole backward, with those that reentrant checkpoints nest in it."""
 
     def __init__(self) -> None:
-        self.number = engine.backward_id()
         self.hooks = LeafHooks(self.read)
         self.passed: list[Passage] = []  # one for each forward that it went through, in its order
-        self.leaves: list[Tensor] = []
-        self.readings: list[Tensor | None] = []
-        self.accumulates = False
+        self.readings: list[Tensor | None] = []  # one for each of `hooks.leaves`
         self.turn: tuple[int, Tensor, bool] | None = None
 
     def is_running(self) -> bool:
         """False once an error has ended it."""
-        return engine.backward_id() == self.number or dispatch.is_nested_backward()
+        return engine.backward_id() == self.hooks.number or dispatch.is_nested_backward()
 
     def read(self, leaf: Tensor, gradient: Tensor) -> None:
         if not self.is_running():
             self.hooks.remove()
             return
-        self.accumulates |= leaf.grad is not None
         if isinstance(leaf, nn.Parameter) and self.passed:
             self.turn = self.passed[0][0].step.number, leaf, leaf.grad is None
-        self.leaves.append(leaf)
         with dispatch.unobserved():
             parts = [readings.norm(part) for part in dispatch.dense_parts(gradient)]
             self.readings.append(readings.peak(parts))
 
 
-_open: dict[int, _Backward] = {}  # by the thread of the forward
+# By the thread of the forward. One that an error has ended stays until that thread's next run.
+_open: dict[int, _Backward] = {}
 
 
 def join(thread: int) -> _Backward:
@@ -55,7 +51,7 @@ def join(thread: int) -> _Backward:
         current = _open[thread] = _Backward()
         engine.queue_callback(functools.partial(_end, thread, current))
         backward.join()
-    current.hooks.follow(engine.current_node(), parameters_only=dispatch.is_nested_backward())
+    current.hooks.follow(parameters_only=dispatch.is_nested_backward())
     return current
 
 
@@ -87,12 +83,12 @@ def _end(thread: int, current: _Backward) -> None:
     with dispatch.unobserved():
         vector = readings.pack(current.readings)
         record = eager.probe_gradients(
-            current.leaves, forwards[-1], vector, companions=forwards, explain=explain
+            current.hooks.leaves, forwards[-1], vector, companions=forwards, explain=explain
         )
     if record.readings.values is None:  # type: ignore[union-attr]
         for run, _, tangents in current.passed:
             charge(run.program.options.replay_bytes, run.step.bytes, tangents, run.memory)
     whole = backward.join()
     whole.records.append(record)
-    whole.accumulates |= current.accumulates
+    whole.accumulates |= current.hooks.accumulates
     whole.turn = current.turn

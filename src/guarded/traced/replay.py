@@ -1,35 +1,35 @@
-"""Exact blame for a traced graph: run it again under the tracer of `detect_anomaly`.
+"""Replay a traced graph under the tracer of `detect_anomaly`.
 
-That sees inside the modules which the graph calls, and into the backward that autograd makes of it.
+The nodes of such a graph may be whole modules, and its backward is left to autograd. The tracer
+sees into both.
 """
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.fx import Interpreter, Node
+from torch import Tensor, nn
+from torch.fx import Node
 
-from guarded.blame import advice, draws, marks, names, places
+from guarded.blame import advice, marks, names, places
 from guarded.blame.finding import Finding
+from guarded.blame.links import Site
 from guarded.blame.marks import Mark
-from guarded.blame.replay import NotReplayable, require_kept
+from guarded.blame.replay import Assumptions, NotReplayable, Replay, first_to_agree, in_memory
 from guarded.blame.tracing import report
 from guarded.blame.tracing.events import Event, Label, Scene
+from guarded.blame.tracing.marking import floating
 from guarded.blame.tracing.tracer import Tracer
 from guarded.compiler import dispatch, frames
 from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.compiler.private import pytree
-from guarded.passes.operators import Form, name_of, public_name, rule_of
+from guarded.fault import Kind
+from guarded.passes.operators import name_of, public_name
 from guarded.passes.plan import Probe, Role
-from guarded.passes.uninitialised import FILLINGS
-from guarded.passes.values import can_be_non_finite
 from guarded.records.memory import Memory
 from guarded.records.record import Record
-from guarded.records.verdict import LAZY_DEVICES
 from guarded.traced.derivatives import differentiated_by
 from guarded.traced.source import Source
 
@@ -47,24 +47,14 @@ class Circumstances(NamedTuple):
 Passage = tuple[Record, Circumstances, Memory]  # a run, and the gradients that came back to it
 
 
-def of(run: Record, how: Circumstances) -> "Replay":
+def of(run: Record, how: Circumstances) -> "TracedReplay":
     """A replay that fires the same probes as the run did."""
     if how.caveat is not None:
         raise NotReplayable(how.caveat)
-    require_kept(run)
-    forms = {rule_of(node).form for node in how.source.gm.graph.nodes}
-    if Form.COLLECTIVE in forms:
-        raise NotReplayable("a replay would run a collective again")
-    chosen = run.program.options.uninitialised
-    fillings = [FILLINGS[chosen]] if chosen else [0.0, math.nan]
-    for garbage in fillings if Form.UNINITIALISED in forms else fillings[:1]:
-        attempt = Replay(run, how, garbage)
-        if (differing := attempt.disagreement()) is None:
-            return attempt
-    raise NotReplayable(f"a replay fired other probes than the run did, first at `{differing}`")
+    return first_to_agree(run, lambda assumptions: TracedReplay(run, assumptions, how))
 
 
-def backward_fault(passed: Sequence[Passage], reached: str, kind: Any) -> Finding:
+def backward_fault(passed: Sequence[Passage], reached: str, kind: Kind) -> Finding:
     """Search the graphs in the order of the backward, until one has given birth to the value."""
     entered = None
     for run, how, tangents in passed:
@@ -81,83 +71,88 @@ def backward_fault(passed: Sequence[Passage], reached: str, kind: Any) -> Findin
     return Finding("outside", entered.kind if entered else kind, reached=reached, why=why)
 
 
-class Replay(Interpreter):
-    def __init__(self, run: Record, how: Circumstances, garbage: float) -> None:
-        super().__init__(how.source.gm, garbage_collect_values=True)
-        assert run.kept is not None
-        self.extra_traceback = False
-        self.record, self.how, self.source = run, how, how.source
-        self.node: Node | None = None
+class TracedReplay(Replay):
+    def __init__(self, run: Record, assumptions: Assumptions, how: Circumstances) -> None:
+        super().__init__(run, assumptions, None)
+        self.how, self.source = how, how.source
+        self.node = self.graph.output_node()  # the one that is running
         self.tracer = _GraphTracer(self)
-        self.tracer.garbage = garbage
-        self.marks: dict[str, list[Mark]] = {}
-        self.results: list[Any] = []
-        self.prefix = _name_of_module(run, how)
-        self.inputs = dict(zip(self.source.inputs, self._copies(run.kept.inputs), strict=True))
-        self._evidence = {p.node for p in self.source.probes if p.role is Role.EVIDENCE}
-        self._at_end = {p.node for p in self.source.probes if p.role is not Role.EVIDENCE}
-        self._ends: dict[str, Any] = {}
-        with _as_it_was(run, how, self.inputs), self.tracer:
-            self.run(enable_io_processing=False)
-        self.marks.update({name: self._read(value) for name, value in self._ends.items()})
+        self.tracer.garbage, self.prefix = assumptions.garbage, _name_in_the_model(run, how)
+        # These are probed when the graph ends, so after any change in place.
+        ends = (probe.node for probe in self.source.probes if probe.role is not Role.EVIDENCE)
+        self._ends = [run.program.nodes[name] for name in ends]
+        self._to_save = {*self._ends, *self.source.outputs}
+        given = self._kept_inputs()
+        copies: dict[int, Any] = {}  # an input that was given twice is copied once
+        for index, value in enumerate(given):
+            if id(value) not in copies:
+                copies[id(value)] = self._copy(index, value)
+        self._copies = [copies[id(value)] for value in given]
 
-    def run_node(self, n: Node) -> Any:
-        self.node = n
-        if n.op == "output":
-            self.results = [self.env[node] for node in self.source.outputs]
-            return None
-        value = self.inputs.get(n)
-        if n not in self.inputs or (value is None and n.op == "get_attr"):
-            value = super().run_node(n)
-        if n.name in self._at_end:
-            self._ends[n.name] = value
-        elif n.name in self._evidence:
-            self.marks[n.name] = self._read(value)
-        return value
+    def play(self, until: set[Node] | None = None) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.record.program.trains))
+            if self.how.autocast is not None:
+                devices = {value.device.type for value in floating(self._copies)}
+                device = next(iter(devices - {"cpu"}), "cpu")
+                stack.enter_context(torch.autocast(device, self.how.autocast))
+            with self.tracer:
+                super().play(until)
+        for node in self._ends:
+            self._note(node, self.saved[node])
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         state = {
             str(node.target).removeprefix(f"{target}."): value
-            for node, value in self.inputs.items()
+            for node, value in self._inputs().items()
             if node.op == "get_attr" and str(node.target).startswith(f"{target}.")
         }
         return torch.func.functional_call(self.fetch_attr(target), state, tuple(args), dict(kwargs))
 
-    def disagreement(self) -> str | None:
-        """The first probe that fired in only one of the real run and this one."""
-        for probe, reading in self.record.probed() if self.record.readings else ():
-            if bool(self.marks[probe.node]) == math.isfinite(reading):
-                return probe.node
-        return None
-
     def fault_at(self, probe: Probe, reached: str) -> Finding:
-        return self._fault(max(self.marks[probe.node], key=lambda m: int(m.codes.max())), reached)
+        return self._fault(self.marks[self.record.program.nodes[probe.node]], reached)
 
     def fault_in_backward(self, tangents: Sequence[Tensor | None], reached: str) -> Finding | None:
-        leaves = pytree.tree_leaves(self.results)
-        results = [value for value in leaves if isinstance(value, Tensor) and value.requires_grad]
-        given = zip(results, tangents, strict=True)
-        pairs = [(result, _with_memory(t)) for result, t in given if t is not None]
-        values = list(self.inputs.values())
-        trained = [values[index] for index in self.how.trained]
+        outputs = floating([self.saved[node] for node in self.source.outputs])
+        given = zip((value for value in outputs if value.requires_grad), tangents, strict=True)
+        pairs = [(result, in_memory(tangent)) for result, tangent in given if tangent is not None]
+        trained = [self._copies[index] for index in self.how.trained]
         if not pairs or not trained:
             return None
         with self.tracer:
-            outputs, seeds = zip(*pairs, strict=True)
-            gradients = torch.autograd.grad(outputs, trained, seeds, allow_unused=True)
-        bad = [mark for gradient in gradients for mark in self._read(gradient)]
-        if not bad:
+            results, seeds = zip(*pairs, strict=True)
+            gradients = torch.autograd.grad(results, trained, seeds, allow_unused=True)
+        if (bad := next(filter(None, map(self._worst_mark, gradients)), None)) is None:
             return None
         for result, tangent in pairs:  # an eager loss passes on what a result held
-            if (codes := marks.codes_of(tangent)) is None:
-                continue
-            for mark in self._read(result):
-                if mark.codes.max() == marks.NAN or (mark.codes * codes).any():
-                    return self._fault(mark, reached)
-        return self._fault(bad[0], reached)
+            codes, mark = marks.codes_of(tangent), self._worst_mark(result)
+            if codes is not None and mark and (mark.kind == "nan" or (mark.codes * codes).any()):
+                return self._fault(mark, reached)
+        return self._fault(bad, reached)
 
     def full_name(self, name: str) -> str:
         return ".".join(filter(None, [self.prefix, names.plain(name)]))
+
+    def _inputs(self) -> dict[Node, Any]:
+        """An attribute that is no tensor, as a subgraph is, was not kept."""
+        given = zip(self.source.inputs, self._copies, strict=True)
+        return {node: v for node, v in given if v is not None or node.op == "placeholder"}
+
+    def _enter(self, node: Node, value: Any, marking: bool) -> None:
+        self.node, self.env[node] = node, value
+        self._note(node, value)
+
+    def _compute(self, node: Node) -> None:
+        self.node = node
+        self.env[node] = self.run_node(node)
+        self._note(node, self.env[node])
+
+    def _worst_mark(self, value: Any) -> Mark | None:
+        with dispatch.unobserved():
+            return super()._worst_mark(value)
+
+    def _read(self, dense: Tensor) -> Mark | None:
+        return self.tracer.read(dense, Callers([]))
 
     def _fault(self, mark: Mark, reached: str) -> Finding:
         fault = report.fault_behind(mark, reached, epoch=0)
@@ -167,41 +162,22 @@ class Replay(Interpreter):
             return dataclasses.replace(fault, phase="outside", exact=False, why=why)
         return fault
 
-    def _read(self, value: Any) -> list[Mark]:
-        tensors = [v for v in pytree.tree_leaves(value) if isinstance(v, Tensor)]
-        with dispatch.unobserved():
-            parts = (dense for tensor in tensors for dense in dense_parts(tensor))
-            return list(filter(None, (self.tracer.read(dense, Callers([])) for dense in parts)))
-
-    def _copies(self, values: Sequence[Any]) -> Iterator[Any]:
-        """All but the weights may be changed in place, by a module too."""
-        made: dict[int, Any] = {}
-        for index, (node, value) in enumerate(zip(self.source.inputs, values, strict=True)):
-            if id(value) not in made:
-                made[id(value)] = self._copy(index, node, value)
-            yield made[id(value)]
-
-    def _copy(self, index: int, node: Node, value: Any) -> Any:
-        name, learned = (
-            self.source.name(index),
-            isinstance(self.record.state[index], torch.nn.Parameter),
-        )
+    def _copy(self, index: int, value: Any) -> Any:
+        """All but the weights may be changed in place, by a module too. Names each tensor."""
+        name, learned = self.source.name(index), isinstance(self.record.state[index], nn.Parameter)
+        is_attribute = self.source.inputs[index].op == "get_attr"
 
         def copy(path: Any, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
             trained = index in self.how.trained or leaf.requires_grad
-            leaf = _with_memory(leaf.detach())
+            leaf = in_memory(leaf.detach())
             leaf = (leaf.clone() if leaf.is_inference() else leaf).requires_grad_(trained)
             if not learned or index in self.source.changed:
                 leaf = leaf.clone()
-            if node.op == "get_attr":
-                label = Label("parameter", self.full_name(name), learned)
-            else:
-                label = Label(
-                    "parameter" if learned else "input", name + pytree.keystr(path), learned
-                )
-            for dense in dense_parts(leaf) if can_be_non_finite(leaf) else ():
+            full_name = self.full_name(name) if is_attribute else name + pytree.keystr(path)
+            label = Label("parameter" if learned or is_attribute else "input", full_name, learned)
+            for dense in dense_parts(leaf):
                 self.tracer.ledger.label(dense, label)
             return leaf
 
@@ -209,73 +185,50 @@ class Replay(Interpreter):
 
 
 class _GraphTracer(Tracer):
+    """The line, the module and the names of values come from the node that is running."""
+
     keeps_culprits = True
 
-    def __init__(self, replay: Replay) -> None:
+    def __init__(self, replay: TracedReplay) -> None:
         super().__init__()
         self.replay = replay
-        self.module_names = {id(m): name for name, m in replay.source.gm.named_modules()}
 
     def scene(self, callers: Callers) -> Scene:
-        assert self.replay.node is not None
-        scene = self._scene_of(self.replay.node)
-        for module in map(frames.module_of, callers.modules()):
-            if id(module) in self.module_names and self.replay.node.op == "call_module":
-                name = self.replay.full_name(self.module_names[id(module)])
-                return scene._replace(module=name, module_type=type(module).__name__)
+        node = self.replay.node
+        scene = self._scene_of(node)
+        for module in map(frames.module_of, callers.modules()) if node.op == "call_module" else ():
+            if (name := names.of_module(module, [self.replay.source.gm])) is not None:
+                full_name = self.replay.full_name(name)
+                return scene._replace(module=full_name, module_type=type(module).__name__)
         return scene
 
-    def variable(self, value: Tensor, callers: Callers) -> str | None:
-        for node in self.replay.node.all_input_nodes if self.replay.node else ():
-            held = self.replay.env.get(node)
-            parts = dense_parts(held) if isinstance(held, Tensor) else ()
-            if any(part.untyped_storage() is value.untyped_storage() for part in parts):
-                return node.name
-        return None
+    def name_of(self, value: Tensor) -> str | None:
+        holders = (
+            node.name
+            for node in self.replay.node.all_input_nodes
+            for held in floating(self.replay.env.get(node))
+            if any(part.untyped_storage() is value.untyped_storage() for part in dense_parts(held))
+        )
+        return super().name_of(value) or next(holders, None)
 
     def revise(self, event: Event, kind: str) -> None:
         node, derivatives = self.replay.node, self.replay.source.derivatives
-        if node is not None and node in derivatives:
+        if node in derivatives:
             event.phase = "backward"
             if (forward := differentiated_by(node, derivatives)) is not None:
-                event.op, event.scene = (
-                    public_name(name_of(forward.target)),
-                    self._scene_of(forward),
-                )
+                event.op = public_name(name_of(forward.target))
+                event.scene = self._scene_of(forward)
             event.why = advice.why("backward", event.op, kind, ())
 
     def _scene_of(self, node: Node) -> Scene:
-        place = places.innermost(places.parse_stack(places.described(node).stack_trace or ""))
-        stack = node.meta.get("nn_module_stack")
-        path, kind = list(stack.values())[-1] if stack else ("", None)
-        if not stack and not any(self.replay.source.gm.children()):
+        place = places.place_of(Site(self.replay.record, node))
+        path, kind = names.innermost_module(node) or ("", None)
+        if kind is None and not any(self.replay.source.gm.children()):
             return Scene(place, self.replay.prefix or None, None, node.name)
-        kind = kind.rpartition(".")[2] if isinstance(kind, str) else getattr(kind, "__name__", None)
         return Scene(place, self.replay.full_name(names.relative_name(path)), kind, node.name)
 
 
-def _with_memory(tensor: Tensor) -> Tensor:
-    """The tracer follows memory, and a lazy tensor has none."""
-    return tensor.cpu() if tensor.device.type in LAZY_DEVICES else tensor
-
-
-def _name_of_module(run: Record, how: Circumstances) -> str:
-    """The name of the instrumented module in a larger model."""
-    for root in names.roots(run):
-        for name, module in root.named_modules():
-            if getattr(module, "source", None) is how.source:
-                return names.plain(name.rpartition(".")[0])
-    return ""
-
-
-@contextlib.contextmanager
-def _as_it_was(run: Record, how: Circumstances, inputs: dict[Node, Any]) -> Iterator[None]:
-    """With the run's random numbers, gradient mode and autocast. Leaves no trace."""
-    assert run.kept is not None
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(draws.rewound(run.kept.random_states or {}))
-        stack.enter_context(torch.set_grad_enabled(run.program.trains))
-        devices = {value.device.type for value in inputs.values() if isinstance(value, Tensor)}
-        if how.autocast is not None:
-            stack.enter_context(torch.autocast(max(devices, key="cpu".__ne__), how.autocast))
-        yield
+def _name_in_the_model(run: Record, how: Circumstances) -> str:
+    """Of the instrumented module, which holds the anchor of this source."""
+    anchor = names.of_module(how.source.anchor and how.source.anchor(), names.roots(run))
+    return (anchor or "").rpartition(".")[0]

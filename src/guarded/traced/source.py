@@ -69,7 +69,8 @@ class Source:
             for trains, float16 in itertools.product((False, True), repeat=2)
         }
         self.root: weakref.ref[torch.nn.Module] | None = None  # the model that called it last
-        # Compile caches hold the key. With the code in it, it cannot come to mean another graph.
+        self.anchor: weakref.ref[Anchor] | None = None
+        # Compile caches outlive a process and hold the key, so it includes a hash of the code.
         self.key = f"{hashlib.sha256(gm.code.encode()).hexdigest()[:12]}-{next(_numbers)}"
         _by_key[self.key] = self
 
@@ -92,6 +93,7 @@ class Anchor(torch.nn.Module):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.source, self.key = source, source.key
+        source.anchor = weakref.ref(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Anchor":
         gm = copy_of(self.source.gm)

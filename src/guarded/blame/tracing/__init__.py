@@ -1,1 +1,1 @@
-"""Follow non-finite values through eager operators, as they run."""
+"""Mark the non-finite results of operators as they run, and describe where one was born."""

@@ -24,7 +24,7 @@ class Forward:
     scene: Scene
     op: str | None  # None for an autograd.Function
     host: Scene | None = None  # where the checkpoint around it was called
-    nan: Mark | None = None  # its result, where the derivative fails on that without reading it
+    nan: Mark | None = None  # the result of a maximum, whose derivative fails if it is a NaN
     held: Sequence[tuple[str, "weakref.ref[Tensor]", "weakref.ref[Tensor]"]] = ()
 
     def inputs(self) -> list[tuple[str, Tensor]]:
@@ -53,7 +53,7 @@ class Derivatives:
         return known[-1]
 
     def hold(self, forward: Forward, inputs: Sequence[tuple[str, Tensor]], result: Tensor) -> None:
-        """Autograd saves an operator's inputs or its result, so tie the first to the second."""
+        """Keep an operator's inputs while its result lives, since autograd may save only that."""
         copies = self._inputs[result.untyped_storage()] = [value.detach() for _, value in inputs]
         forward.held = [
             (name, weakref.ref(value), weakref.ref(copy))

@@ -20,7 +20,7 @@ class Label(NamedTuple):
     """What the user calls a tensor that no operator of the step has made."""
 
     phase: Literal["input", "parameter"]
-    name: str | None
+    name: str
     learned: bool = False
 
 

@@ -57,7 +57,7 @@ class Read:
     culprit: Culprit | None = None
 
 
-class Ledger:
+class MarkLedger:
     def __init__(self) -> None:
         self.epoch = 0
         self._writes = WeakIdKeyDictionary()  # storage -> tuple of Write, oldest first

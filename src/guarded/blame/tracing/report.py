@@ -37,7 +37,7 @@ def _describe(birth: Birth, reached: str, epoch: int) -> Finding:
     else:
         phase, name = site.label.phase, site.label.name
         fields.update(phase=phase, tensor=name)
-        owner = (name or "").rpartition(".")[0] if phase == "parameter" else ""
+        owner = name.rpartition(".")[0] if phase == "parameter" else ""
         if scene.module is not None and owner != scene.module:
             fields.update(module=owner, module_type=None)
         why = advice.why(phase, None, kind, ())
@@ -62,9 +62,9 @@ def _describe(birth: Birth, reached: str, epoch: int) -> Finding:
 
 
 def _handed_over(path: Sequence[Mark], epoch: int) -> int:
-    """Where on the path the blame goes: to its start, or to a tensor that the model was given.
+    """The index on the path that is blamed. It is 0 unless the model was given the bad tensor.
 
-    That is a weight that was spoilt before this forward, or a batch with a NaN put in it.
+    That is so for a weight that was spoilt before this forward, or a batch with a NaN put in it.
     """
     origin = path[0].site
     put_in = isinstance(origin, Event) and origin.literal and not origin.in_forward
