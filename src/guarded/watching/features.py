@@ -15,7 +15,7 @@ from guarded.watching import sharding
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Features:
     """The features of one tensor: slices of these widths along `dim`, or else all of it."""
 
     names: Sequence[str]
@@ -23,15 +23,15 @@ class Layout:
     dim: int = 0
 
 
-Visit = Callable[[Tensor, Layout], Tensor]
+Visit = Callable[[Tensor, Features], Tensor]
 
 
-def find(value: Any) -> list[tuple[Tensor, Layout]]:
+def find(value: Any) -> list[tuple[Tensor, Features]]:
     """The floating tensors in a value, in the order in which `rebuild` visits them."""
     found = []
 
-    def note(tensor: Tensor, layout: Layout) -> Tensor:
-        found.append((tensor, layout))
+    def note(tensor: Tensor, features: Features) -> Tensor:
+        found.append((tensor, features))
         return tensor
 
     rebuild(value, note)
@@ -41,7 +41,7 @@ def find(value: Any) -> list[tuple[Tensor, Layout]]:
 def rebuild(value: Any, visit: Visit, path: str = "") -> Any:
     """Replace each floating tensor. A container is copied only if something in it changes."""
     if isinstance(value, Tensor):
-        return visit(value, Layout([path or "output"])) if can_be_non_finite(value) else value
+        return visit(value, Features([path or "output"])) if can_be_non_finite(value) else value
     if isinstance(value, nn.Module | torch.fx.Proxy | type) or sharding.is_awaitable(value):
         return value
     if isinstance(value, Mapping):
@@ -58,31 +58,31 @@ def rebuild(value: Any, visit: Visit, path: str = "") -> Any:
     return _rebuild_object(value, visit, path)
 
 
-def read(found: Sequence[tuple[Tensor | None, Layout]], device: torch.device) -> Tensor:
+def read(found: Sequence[tuple[Tensor | None, Features]], device: torch.device) -> Tensor:
     """One vector with the largest magnitude of each feature: NaN if it holds one."""
     dtype = readings.widest_dtype(device)
     parts = [
         part.to(device, dtype, non_blocking=True)
-        for tensor, layout in found
-        for part in _peaks(tensor, layout, device)
+        for tensor, features in found
+        for part in _peaks(tensor, features, device)
     ]
     return torch.cat(parts)
 
 
-def _peaks(tensor: Tensor | None, layout: Layout, device: torch.device) -> list[Tensor]:
+def _peaks(tensor: Tensor | None, features: Features, device: torch.device) -> list[Tensor]:
     elements = None if tensor is None else readings.stored(tensor)
     if elements is None or not elements.numel():
-        return [torch.zeros(len(layout.names), device=device)]
+        return [torch.zeros(len(features.names), device=device)]
     assert tensor is not None
-    if not layout.widths or tensor.layout is not torch.strided:
+    if not features.widths or tensor.layout is not torch.strided:
         peak = readings.peak(elements)
         assert peak is not None
-        return [peak.expand(len(layout.names))]
-    columns = readings.real_elements(elements).abs().movedim(layout.dim, 0)
+        return [peak.expand(len(features.names))]
+    columns = readings.real_elements(elements).abs().movedim(features.dim, 0)
     if columns.dim() > 1:
         columns = columns.amax(tuple(range(1, columns.dim())))
     parts, start = [], 0
-    for width, group in itertools.groupby(layout.widths):  # one kernel for features of one width
+    for width, group in itertools.groupby(features.widths):  # one kernel for features of one width
         count = len(list(group))
         block = columns[start : start + count * width].reshape(count, width)
         parts.append(block.amax(1) if width else block.new_zeros(count))
@@ -111,9 +111,9 @@ def _rebuild_object(value: Any, visit: Visit, path: str) -> Any:
     changed: dict[str, Any] = {}
     for name, old in fields.items():
         label = name.lstrip("_")
-        layout = _keyed_layout(value, old, path) if label in ("values", "weights") else None
-        if layout is not None:
-            new = visit(old, layout)
+        features = _keyed_features(value, old, path) if label in ("values", "weights") else None
+        if features is not None:
+            new = visit(old, features)
         else:
             new = rebuild(old, visit, path if label == "values" else _join(path, label))
         if new is not old:
@@ -128,7 +128,7 @@ def _rebuild_object(value: Any, visit: Visit, path: str) -> Any:
     return result
 
 
-def _keyed_layout(keyed: Any, tensor: Any, path: str) -> Layout | None:
+def _keyed_features(keyed: Any, tensor: Any, path: str) -> Features | None:
     if not can_be_non_finite(tensor) or not callable(getattr(keyed, "keys", None)):
         return None
     # A jagged tensor that has not cached its lengths would have to wait for the device.
@@ -138,7 +138,7 @@ def _keyed_layout(keyed: Any, tensor: Any, path: str) -> Layout | None:
     if not widths or sum(widths) != tensor.shape[dim]:
         return None
     keys = keyed.keys()
-    return Layout([_join(path, key) for key in keys], list(widths), dim % tensor.dim())
+    return Features([_join(path, key) for key in keys], list(widths), dim % tensor.dim())
 
 
 def _is_jagged(keyed: Any) -> bool:

@@ -3,13 +3,11 @@
 import collections
 import dataclasses
 import functools
-import inspect
+import itertools
 import math
-import sys
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from types import FrameType
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from guarded.blame import places
-from guarded.compiler import engine, frames, private
+from guarded.blame import names, places
+from guarded.compiler import dispatch, engine, frames, private
 from guarded.options import Options
 from guarded.passes.plan import Role
 from guarded.records.entry import Entry
@@ -27,13 +25,13 @@ from guarded.records.record import Call, Record
 from guarded.records.verdict import Readings
 from guarded.runtime import backward, calls, eager, pending
 from guarded.watching import features, sharding
-from guarded.watching.features import Layout
+from guarded.watching.features import Features
 from guarded.watching.gate import Gate
-from guarded.watching.senders import sender
-from guarded.watching.witness import Witness
+from guarded.watching.sighting import Sighting
 
-_MOST_WITNESSES = 4096
+_MOST_SIGHTINGS = 4096
 
+# Only to find the original of a module that TorchRec has sharded.
 _watched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -44,7 +42,7 @@ class _Call:
     module: nn.Module
     call: Call
     place: Place | None
-    inputs: list[tuple[Tensor, Layout]]
+    inputs: list[tuple[Tensor, Features]]
     is_final: bool  # no gradient will tell whether a NaN in the result matters
 
 
@@ -61,7 +59,7 @@ class Watch:
         self.configure(options, stop, process_group)
         _follow_sharding()
         self._hooked = WeakIdKeyDictionary()
-        self._in_backward: tuple[int, weakref.ref[Record], Witness] | None = None
+        self._in_backward: tuple[int, weakref.ref[Record], Sighting] | None = None
 
     def configure(self, options: Options, stop: bool, process_group: Any) -> None:
         self.options, self.stop, self.process_group = options, stop, process_group
@@ -84,7 +82,8 @@ class Watch:
         is_final = is_last and not (
             in_compiled_call or engine.in_function_forward() or engine.in_backward()
         )
-        call = _Call(module, joined, _caller(), _inputs(module, args, kwargs), is_final)
+        inputs = features.find(names.of_arguments(module, args, kwargs))
+        call = _Call(module, joined, places.user_place(dispatch.callers()), inputs, is_final)
         if sharding.is_awaitable(result):
             sharding.when_ready(result, functools.partial(self._probe, call))
             return result
@@ -101,61 +100,56 @@ class Watch:
                 stacklevel=2,
             )
             return result
-        # Those with a gradient come first, so that both verdicts number them alike.
+        # Those with a gradient come first, so that a gradient has the index of its output.
         found.sort(key=lambda piece: not piece[0].requires_grad)
-        run, witness = self._record(call, found)
-        trained = [(tensor, layout) for tensor, layout in found if tensor.requires_grad]
+        run, sighting = self._record(call, found)
+        trained = [tensor for tensor, _ in found if tensor.requires_grad]
         if trained and torch.is_grad_enabled():
             self._follow_parameters(call.module)
             group = self.process_group or sharding.process_group_of(call.module)
-            judge = functools.partial(
-                self._judge, run, witness, [layout for _, layout in found], group
-            )
-            tensors = [tensor for tensor, _ in trained]
-            gated = iter(Gate.apply(run, judge, *tensors))
+            judge = functools.partial(self._judge, run, sighting, group)
+            gated = iter(Gate.apply(run, judge, *trained))
             return features.rebuild(result, lambda t, _: next(gated) if t.requires_grad else t)
         if call.is_final:
-            run.call.finals = {0: range(len(witness.outputs))}
+            run.call.finals = {0: range(len(sighting.outputs))}
             pending.submit(Entry([run], trains=False))
             run.step.finished = True
             if _is_root(call.module, run.call):
                 pending.safe_point(run.step.thread)
         return result
 
-    def _record(self, call: _Call, found: list[tuple[Tensor, Layout]]) -> tuple[Record, Witness]:
+    def _record(self, call: _Call, found: list[tuple[Tensor, Features]]) -> tuple[Record, Sighting]:
         outputs, inputs = _names(found), _names(call.inputs)
         float16 = any(tensor.dtype is torch.float16 for tensor, _ in found)
         program = self._program((Role.RESULT,) * (len(outputs) + len(inputs)), float16)
         readings = Readings(features.read([*found, *call.inputs], found[0][0].device))
-        witness = Witness(
+        sighting = Sighting(
             module=weakref.ref(call.module),
             root=call.call.root,
             place=call.place,
             program=program,
-            outputs=outputs,
+            features=[named for _, named in found],
             inputs=inputs,
             computed=frozenset(_names([p for p in call.inputs if p[0].grad_fn is not None])),
             forward=readings,
             stops=self.stop,
         )
         step = call.call.step
-        step.witnesses = step.witnesses or collections.deque(maxlen=_MOST_WITNESSES)
-        step.witnesses.append(witness.amend)  # type: ignore[attr-defined]
-        return Record(
-            program, call.call, readings, [], module=witness.module, explain=witness.explain
-        ), witness
+        step.witnesses = step.witnesses or collections.deque(maxlen=_MOST_SIGHTINGS)
+        step.witnesses.append(sighting.amend)  # type: ignore[attr-defined]
+        module, explain = sighting.module, sighting.explain
+        return Record(program, call.call, readings, [], module=module, explain=explain), sighting
 
     def _judge(
         self,
         run: Record,
-        witness: Witness,
-        layouts: Sequence[Layout],
+        sighting: Sighting,
         group: Any,
         gradients: Sequence[Tensor | None],
         used: Tensor,
     ) -> Tensor | None:
-        padded = [*gradients, *[None] * (len(layouts) - len(gradients))]
-        peaks = features.read(list(zip(padded, layouts, strict=True)), used.device)
+        given = itertools.zip_longest(gradients, sighting.features)
+        peaks = features.read(list(given), used.device)
         zero = peaks.new_zeros(1)
         here = torch.cat([peaks, zero.masked_fill(used, math.nan)])
         stop = ~here.amax().isfinite()
@@ -168,16 +162,16 @@ class Watch:
             dist.all_reduce(shared, dist.ReduceOp.MAX, group=group)
             others = [zero.masked_fill((shared > 0) & ~stop, math.inf), zero + (world - shared)]
             stop = shared[0] > 0
-        readings = witness.backward = Readings(torch.cat([here, *others]))
-        # A protected optimizer passes on the fault of another rank itself.
+        readings = sighting.backward = Readings(torch.cat([here, *others]))
+        # A protected optimizer tells its ranks of a fault, so it needs no alarm from here.
         elsewhere = Role.EVIDENCE if pending.owners else Role.GRADIENT
         roles = (*[Role.GRADIENT] * len(here), elsewhere, Role.EVIDENCE)
         program = self._program(roles, run.program.uses_float16, alarms=True)
-        cause = functools.partial(sender, len(witness.outputs))
-        record = Record(program, run.call, readings, [], run, cause=cause, explain=witness.explain)
+        cause, explain = sighting.sender, sighting.explain
+        record = Record(program, run.call, readings, [], run, cause=cause, explain=explain)
         backward.join().records.append(record)
         run.step.finished = True
-        self._in_backward = engine.backward_id(), weakref.ref(run), witness
+        self._in_backward = engine.backward_id(), weakref.ref(run), sighting
         return stop if self.stop else None
 
     def _follow_parameters(self, module: nn.Module) -> None:
@@ -189,18 +183,18 @@ class Watch:
                 parameter.register_hook(hook)
 
     def _probe_parameter(self, parameter: "weakref.ref[Tensor]", gradient: Tensor | None) -> None:
-        number, reference, witness = self._in_backward or (None, None, None)
+        number, reference, sighting = self._in_backward or (None, None, None)
         run = reference() if reference and number == engine.backward_id() else None
         leaf = parameter()
-        if run is not None and witness is not None and leaf is not None and gradient is not None:
-            vector = features.read([(gradient, Layout(["gradient"]))], gradient.device)
-            explain = witness.explain_parameter
+        if run is not None and sighting is not None and leaf is not None and gradient is not None:
+            vector = features.read([(gradient, Features(["gradient"]))], gradient.device)
+            explain = sighting.explain_parameter
             backward.join().records.append(
                 eager.probe_gradients([leaf], run, vector, explain=explain)
             )
 
     def _program(self, roles: tuple[Role, ...], float16: bool, alarms: bool = False) -> Program:
-        """Each watched module has its own, so they also stand for its history."""
+        """Modules share no program, because what is known as harmless is kept by program."""
         if (roles, float16) not in self._programs:
             self._programs[roles, float16] = Program.of_readings(
                 roles, self.options, uses_float16=float16, backward=alarms, alarms=alarms
@@ -246,26 +240,5 @@ def _follow_sharding() -> None:
     nn.modules.module.register_module_module_registration_hook(carry_over)
 
 
-def _names(found: Sequence[tuple[Tensor, Layout]]) -> list[str]:
-    return [name for _, layout in found for name in layout.names]
-
-
-def _inputs(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[tuple[Tensor, Layout]]:
-    known = _argument_names(type(module).forward)
-    named = {known[i] if i < len(known) else f"args[{i}]": arg for i, arg in enumerate(args)}
-    return features.find({**named, **kwargs})
-
-
-@functools.lru_cache(maxsize=256)
-def _argument_names(method: Callable[..., Any]) -> list[str]:
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-
-def _caller() -> Place | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not places.is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+def _names(found: Sequence[tuple[Tensor, Features]]) -> list[str]:
+    return [name for _, named in found for name in named.names]

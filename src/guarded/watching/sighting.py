@@ -14,11 +14,14 @@ from guarded.blame.advice import LOOK_INSIDE, SOME_GRADIENT
 from guarded.blame.finding import Finding
 from guarded.fault import Kind, kind_of
 from guarded.passes import readings
+from guarded.passes.plan import Probe, Role
 from guarded.records import history
+from guarded.records.ends import End, is_fault
 from guarded.records.entry import Entry
 from guarded.records.program import Place, Program
-from guarded.records.record import Sink
+from guarded.records.record import Record, Sink, eager_nodes
 from guarded.records.verdict import Readings
+from guarded.watching.features import Features
 
 _MOST_FEATURES_SHOWN = 8
 
@@ -26,19 +29,23 @@ Found = dict[str, Kind]
 
 
 @dataclasses.dataclass(eq=False)
-class Witness:
-    """It holds no tensor but its readings, so its step may keep it."""
+class Sighting:
+    """What one call showed. It holds no tensor but its readings, so its step may keep it."""
 
     module: "weakref.ref[nn.Module]"
     root: "weakref.ref[nn.Module] | None"
     place: Place | None
     program: Program
-    outputs: Sequence[str]
+    features: Sequence[Features]  # of each output
     inputs: Sequence[str]
     computed: frozenset[str]  # the inputs that are not data
     forward: Readings  # the outputs, then the inputs
     stops: bool
-    backward: Readings | None = None  # the gradients of the outputs, then the three below
+    backward: Readings | None = None  # the gradients of the outputs, `used`, `elsewhere`, a rank
+
+    @functools.cached_property
+    def outputs(self) -> Sequence[str]:
+        return [name for features in self.features for name in features.names]
 
     @property
     def used(self) -> int:
@@ -47,8 +54,18 @@ class Witness:
 
     @property
     def elsewhere(self) -> int:
-        """The reading that is Inf if only other ranks saw a fault. The next is the first one."""
+        """The reading that is Inf if only other ranks saw a fault. The lowest of them follows."""
         return len(self.outputs) + 1
+
+    def sender(self, entry: Entry, sink: Sink) -> Sink:
+        """If a guarded graph sent the gradient, blame can go on inside that graph."""
+        entering, probe, _ = sink
+        earlier = entry.records[: entry.records.index(entering)]
+        for run in earlier if probe.subject < len(self.outputs) else ():
+            for other, reading in run.probed():
+                if not math.isfinite(reading) and _came_through(run, other, entering):
+                    return run, other, reading
+        return sink
 
     def explain(self, entry: Entry, sink: Sink) -> Finding:
         """The fault, where no graph can say more."""
@@ -108,7 +125,7 @@ class Witness:
     def _outputs_mattered(self, kind: Kind) -> bool:
         found = self._bad_outputs()
         if self.backward is None:
-            return not {"nan", kind}.isdisjoint(found.values())
+            return any(seen == kind or is_fault(End.RESULT, seen) for seen in found.values())
         return bool(found) and math.isnan(self.backward.read()[self.used])
 
     def _bad_outputs(self) -> Found:
@@ -123,7 +140,7 @@ class Witness:
         return {self.outputs[i]: kind_of(values[i]) for i in fired if i < len(self.outputs)}
 
     def _unusual(self, labels: Sequence[str], start: int) -> Found:
-        """An Inf that healthy steps had too is a mask."""
+        """The features that were not finite, less an Inf that healthy steps had too: a mask."""
         values = self.forward.read()
         return {
             labels[index - start]: kind_of(values[index])
@@ -145,21 +162,25 @@ class Witness:
 
     def _parameter_name(self, parameter: object) -> str:
         module = self.module()
-        named = module.named_parameters() if module is not None else ()
-        own = next((name for name, candidate in named if candidate is parameter), "a parameter")
-        return ".".join(filter(None, [self._name(), names.plain(own)]))
+        own = names.of_tensor(parameter, [] if module is None else [module])
+        return ".".join(filter(None, [self._name(), own or "a parameter"]))
 
     def _name(self) -> str:
-        module = self.module()
-        roots = names.models(self.root)
-        known = (name for root in roots for name, m in root.named_modules() if m is module)
-        return names.plain(next(known, ""))
+        return names.of_module(self.module(), names.models(self.root)) or ""
 
     def _listed(self, found: Found) -> str:
         shown = [f"`{name}` ({'NaN' if kind == 'nan' else 'Inf'})" for name, kind in found.items()]
         if len(shown) > _MOST_FEATURES_SHOWN:
             shown[_MOST_FEATURES_SHOWN:] = [f"and {len(shown) - _MOST_FEATURES_SHOWN} more"]
         return f"{', '.join(shown)} of {self._name() or type(self.module()).__name__}"
+
+
+def _came_through(run: Record, probe: Probe, entering: Record) -> bool:
+    link = run.forward.links.get(probe.subject) if run.forward else None
+    if probe.role is not Role.GRADIENT or link is None or link.grad_fn is None:
+        return False
+    nodes = eager_nodes(link.grad_fn)
+    return any(getattr(node, "watched_run", None) is entering.forward for node in nodes)
 
 
 def _worst(found: Found) -> Kind:
