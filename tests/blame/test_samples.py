@@ -8,6 +8,7 @@ import torch
 from support import compiled, fault_of
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import guarded
@@ -147,8 +148,11 @@ LAYOUTS = [
 def test_the_rows_are_named_worst_first(layout, late):
     with training(layout, late) as run:
         faults = [run.fault(spoil) for spoil, _, _ in CASES]
-    assert [(fault.kind, fault.samples) for fault in faults] == [case[1:] for case in CASES]
-    assert "  samples  rows 6, 7 of the batch, worst first\n" in str(faults[3])
+    expected = [case[1:] for case in CASES]
+    if "blocks outside" in layout:  # the targets are no arguments, and eager code may move rows
+        expected[2:4] = ("nan", ()), ("spike", ())
+    assert [(fault.kind, fault.samples) for fault in faults] == expected
+    assert "  samples  rows 1, 6 of the batch, worst first\n" in str(faults[1])
     assert "  samples  row 4 of the batch\n" in str(faults[4])
     assert "samples" not in str(faults[5])
 
@@ -297,10 +301,10 @@ def test_no_row_is_named_for_an_exponential_that_has_drifted(others, samples):
 
 
 def test_an_index_within_a_sample_is_not_given_for_a_list_of_samples():
-    images = [torch.ones(3, 2, 2) for _ in range(4)]
+    images, layer = [torch.rand(3, 2, 2) + 1 for _ in range(4)], nn.Conv2d(3, 2, 1)
     images[2][1] = -1
-    function = compiled(lambda images: torch.stack(images).log().sum())
-    assert fault_of(lambda: function(images)).samples == ()
+    function = compiled(lambda images: layer(torch.stack(images).log()).square().sum())
+    assert fault_of(lambda: function(images).backward()).samples == ()
 
 
 def test_a_batch_that_is_a_list_of_its_fields_has_its_row_named():
@@ -309,3 +313,102 @@ def test_a_batch_that_is_a_list_of_its_fields_has_its_row_named():
     assert fault_of(lambda: compiled(lambda batch: sum(b.log() for b in batch))(batch)).samples == (
         5,
     )
+
+
+class Recurrent(nn.Module):
+    def __init__(self, time, has_a_break):
+        super().__init__()
+        self.time, self.has_a_break = time, has_a_break
+        self.cell, self.drop = nn.Linear(WIDTH, WIDTH), nn.Dropout(0.2)
+
+    def forward(self, x):
+        logs, state = x.log(), torch.zeros(WIDTH)
+        if self.has_a_break:
+            torch._dynamo.graph_break()
+        for frame in logs.unbind(self.time):
+            state = torch.tanh(self.cell(state) + self.drop(frame))
+        return state.square().mean()
+
+
+@pytest.mark.parametrize("has_a_break", [False, True])
+@pytest.mark.parametrize(("time", "samples"), [(0, ()), (1, (2,))])
+def test_a_time_step_is_not_taken_for_a_sample(time, samples, has_a_break):
+    model = compiled(Recurrent(time, has_a_break))
+    for value in (-1.0, math.nan):
+        x = torch.rand(TOKENS, TOKENS, WIDTH) + 1
+        x[2, 1, 0] = value
+        assert fault_of(lambda: model(x).backward()).samples == samples  # noqa: B023
+
+
+class Head(nn.Linear):
+    def forward(self, h):
+        return super().forward(h.log())
+
+
+class Reordering(nn.Module):
+    """Moves each row to another place before its head sees it."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.head = how, Head(WIDTH, 1)
+
+    def forward(self, x, lengths):
+        if self.how == "packed":
+            x = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False).data
+        else:
+            x = x.flip(0) if self.how == "flipped" else x[lengths.argsort()]
+        if self.how == "sorted before a break":
+            torch._dynamo.graph_break()
+        return self.head(x)
+
+
+def batch_with(value, row=2):
+    x = torch.rand(ROWS, TOKENS, WIDTH) + 1
+    x[row, 0, 0] = value
+    return x, torch.tensor([3, 2, 1, 4, 2, 3, 4, 2])
+
+
+@pytest.mark.parametrize("value", [-1.0, math.nan])
+@pytest.mark.parametrize("how", ["sorted", "flipped"])
+def test_rows_that_a_graph_reorders_keep_the_callers_numbers(how, value):
+    model = Reordering(how)
+    loss = compiled(lambda *batch: model(*batch).square().mean())
+    assert fault_of(lambda: loss(*batch_with(value)).backward()).samples == (2,)
+
+
+@pytest.mark.parametrize("value", [-1.0, -1e3, math.nan])
+@pytest.mark.parametrize("how", ["sorted", "flipped", "packed", "sorted before a break"])
+def test_rows_that_were_reordered_before_the_graph_never_get_its_numbers(how, value):
+    model = Reordering(how)
+    if "break" in how:
+        model = compiled(model)
+    else:
+        model.head = compiled(model.head)
+    assert fault_of(lambda: model(*batch_with(value)).sum().backward()).samples in ((), (2,))
+
+
+def test_nor_do_those_that_a_plain_function_has_shuffled():
+    gain, head = nn.Parameter(torch.ones(())), compiled(Head(WIDTH, 1))
+    h = (batch_with(-1.0)[0] * gain).roll(1, 0) * 2
+    assert fault_of(lambda: head(h).sum().backward()).samples == ()
+
+
+@pytest.mark.parametrize("how", ["sorted", "flipped"])
+def test_the_gradient_of_a_reordered_result_names_no_row(how):
+    targets = torch.ones(ROWS, TOKENS, 1)
+    targets[1] = math.nan
+    result = compiled(Reordering(how))(*batch_with(1.0))
+    assert fault_of(functional.mse_loss(result, targets).backward).samples == ()
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_rows_that_fail_only_under_blown_up_weights_are_not_named(is_inside):
+    def loss(logits):
+        return -logits.sigmoid().log().mean()
+
+    layer, x = nn.Linear(WIDTH, 1, bias=False), torch.rand(ROWS, WIDTH) + 1
+    layer.weight.data.fill_(100.0)
+    x[3] *= -1  # the one sample that is classified wrongly
+    model = compiled(lambda x: loss(layer(x)) if is_inside else layer(x))
+    fault = fault_of(lambda: (model(x) if is_inside else loss(model(x))).backward())
+    assert fault.samples == ()
