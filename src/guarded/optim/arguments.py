@@ -108,7 +108,7 @@ def bad_input(calls: Sequence[Seen], healthy: Sequence[Seen]) -> tuple[int, Find
 
 def _data_among(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Tensor]:
     """The plain floating tensors with no history, by the names that the forward gives them."""
-    names = _argument_names(type(model))
+    names = _argument_names(type(model))  # type: ignore[arg-type]
     given = {names[i] if i < len(names) else f"args[{i}]": arg for i, arg in enumerate(args)}
     return {
         name + private.pytree.keystr(path): value

@@ -82,21 +82,22 @@ def _explain(
             found = Finding("outside", unseen.kind, rank=origin, seen=[("rank", row)])
             return describe(found if bad else dataclasses.replace(found, note=note), number)
         certain, rows = True, [("rank", f"born on rank {origin}, which is this one")]
-    if outcome.suspect and (bad_input := arguments.bad_input(decision.eager_calls, healthy)):
-        microbatch, found = bad_input
-        fault = describe(dataclasses.replace(found, reached=unseen.reached), number)
-        return with_rows(dataclasses.replace(fault, microbatch=microbatch), *rows)
+    bad_input = arguments.bad_input(decision.eager_calls, healthy) if outcome.suspect else None
     for entry in entries:
         entry.spoilt, entry.late = entry.spoilt.union(bad), True
         if (sink := entry.first_sink()) is not None:
             fault = blame(entry, sink) if certain else judging.forward_fault(entry, sink)
-            if fault is not None:
+            if fault is not None and not (bad_input and fault.phase == "outside"):
                 microbatch = decision.microbatch_of(sink[0].step)
                 fault = dataclasses.replace(fault, step=number, microbatch=microbatch)
                 if fault.phase == "outside" and sink[0].losses and not fault.samples:
                     runs = (r for e in entries for r in e.records if r.step is sink[0].step)
                     fault = dataclasses.replace(fault, samples=samples.behind_a_loss(runs))
                 return judging.recorded(entry, sink, with_rows(fault, *rows))
+    if bad_input:
+        microbatch, found = bad_input
+        fault = describe(dataclasses.replace(found, reached=unseen.reached), number)
+        return with_rows(dataclasses.replace(fault, microbatch=microbatch), *rows)
     if not certain:
         return None
     if buffer is not None:

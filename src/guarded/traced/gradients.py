@@ -12,7 +12,7 @@ from guarded.records.allowance import charge
 from guarded.records.memory import Kept
 from guarded.records.record import Record
 from guarded.records.verdict import reads_at_once
-from guarded.runtime import backward, eager
+from guarded.runtime import backward, core, eager
 from guarded.traced.explaining import explain_gradients
 from guarded.traced.replay import Circumstances, Passage
 
@@ -24,7 +24,7 @@ class _Backward:
         self.hooks = LeafHooks(self.read)
         self.passed: list[Passage] = []  # one for each forward that it went through, in its order
         self.readings: list[Tensor | None] = []  # one for each of `hooks.leaves`
-        self.turn: tuple[int, Tensor, bool] | None = None
+        self.weight: Tensor | None = None
 
     def is_running(self) -> bool:
         """False once an error has ended it."""
@@ -35,22 +35,22 @@ class _Backward:
             self.hooks.remove()
             return
         if isinstance(leaf, nn.Parameter) and self.passed:
-            self.turn = self.passed[0][0].step.number, leaf, leaf.grad is None
+            self.weight = leaf
         with dispatch.unobserved():
             parts = [readings.norm(part) for part in dispatch.dense_parts(gradient)]
             self.readings.append(readings.peak(parts))
 
 
-# By the thread of the forward. One that an error has ended stays until that thread's next run.
-_open: dict[int, _Backward] = {}
+class _Open(dict[int, _Backward]):
+    """Those that are under way, by the thread of their forward."""
 
 
 def join(thread: int) -> _Backward:
     """Probe the leaves that lie upstream of the autograd node that is running."""
-    current = _open.get(thread)
+    current = core.runtime.part(_Open).get(thread)
     if current is None or not current.is_running():
         close_abandoned(thread)
-        current = _open[thread] = _Backward()
+        current = core.runtime.part(_Open)[thread] = _Backward()
         engine.queue_callback(functools.partial(_end, thread, current))
         backward.join()
     current.hooks.follow(parameters_only=dispatch.is_nested_backward())
@@ -58,7 +58,7 @@ def join(thread: int) -> _Backward:
 
 
 def close_abandoned(thread: int) -> None:
-    if (abandoned := _open.pop(thread, None)) is not None:
+    if (abandoned := core.runtime.part(_Open).pop(thread, None)) is not None:
         abandoned.hooks.remove()
 
 
@@ -76,7 +76,7 @@ def enter(run: Record, how: Circumstances, tangents: Sequence[Tensor | None]) ->
 
 @frames.never_traced
 def _end(thread: int, current: _Backward) -> None:
-    _open.pop(thread, None)
+    core.runtime.part(_Open).pop(thread, None)
     current.hooks.remove()
     if not current.passed:
         return
@@ -92,5 +92,4 @@ def _end(thread: int, current: _Backward) -> None:
             charge(run.program.options.replay_bytes, run.step, tangents, run.memory)
     whole = backward.join()
     whole.records.append(record)
-    whole.accumulates |= current.hooks.accumulates
-    whole.turn = current.turn
+    whole.weight, whole.accumulates = current.weight, current.hooks.accumulates
