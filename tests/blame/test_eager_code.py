@@ -1,6 +1,6 @@
 """Faults that are born outside the graphs."""
 
-import logging
+import concurrent.futures
 import random
 
 import numpy as np
@@ -15,7 +15,6 @@ import guarded
 
 BACKEND = guarded.backend(inner="aot_eager")
 GOOD, BAD = torch.ones(2, 4), torch.zeros(2, 4)
-ACCUMULATION = 2
 
 
 class Scale(nn.Module):
@@ -117,7 +116,7 @@ def test_the_operands_are_shown_unless_random_numbers_went_before():
 
 
 @pytest.mark.parametrize("hazard", [divide, root])
-def test_the_second_run_leaves_no_trace(hazard):
+def test_the_second_run_leaves_tensors_and_attributes_as_they_were(hazard):
     def outcome(rerun):
         torch.manual_seed(0)
         random.seed(0)
@@ -125,11 +124,77 @@ def test_the_second_run_leaves_no_trace(hazard):
         model.first = nn.Sequential(model.first, nn.BatchNorm1d(4))
         train(whole(model, rerun=rerun, on_fault=faults.append), BAD)
         state = [*model.buffers(), *(p.grad for p in model.parameters()), torch.get_rng_state()]
-        return faults[0].exact, (model.scale.calls, random.random(), [str(v) for v in state])
+        return faults[0].exact, (model.scale.calls, [str(v) for v in state])
 
-    (exact, state), (guessed, untouched) = outcome(True), outcome(False)
-    assert (exact, guessed) == (True, False)
+    (exact, state), (unplaced, untouched) = outcome(True), outcome(False)
+    assert (exact, unplaced) == (True, False)
     assert state == untouched
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [
+        ({}, 2),
+        ({"rerun": False}, 1),
+        ({"on_fault": "warn"}, 1),
+        ({"on_fault": "warn", "rerun": True}, 2),
+    ],
+)
+def test_code_runs_again_only_before_a_raise_or_on_request(options, runs, recwarn):
+    def counted(h):
+        next(items)
+        return divide(h)
+
+    items, call = iter(range(9)), whole(Net(counted), **options)
+    if "on_fault" in options:
+        train(call, BAD)
+        report = str(recwarn.pop(RuntimeWarning).message)
+    else:
+        report = str(fault_of(lambda: train(call, BAD)))
+    assert next(items) == runs
+    assert ("ran the call once more" in report) == ("source" in report) == (runs == 2)
+
+
+def test_a_protected_run_makes_each_call_once(delivery):
+    def counted(h):
+        next(items)
+        return divide(h)
+
+    items, model = iter(range(9)), Net(counted)
+    call, optimizer = whole(model), guarded.protect(torch.optim.SGD(model.parameters()))
+    for batch in (GOOD, BAD, GOOD):
+        optimizer.zero_grad()
+        train(call, batch)
+        optimizer.step()
+    guarded.check()
+    assert (next(items), optimizer.stats.skipped, optimizer.last_fault.line) == (3, 1, None)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
+def test_no_other_thread_draws_a_number_twice(draw):
+    def beside_a_loader(h):
+        drawn.append(loader.submit(draw).result())
+        return divide(h)
+
+    drawn, call = [], whole(Net(beside_a_loader), rerun=True, on_fault=lambda _: None)
+    with concurrent.futures.ThreadPoolExecutor(1) as loader:
+        for batch in (GOOD, BAD, GOOD, GOOD):
+            train(call, batch)
+    assert len(set(drawn)) == len(drawn) == 5
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda h: torch.rand(h.shape) > 0.5, lambda h: nn.functional.dropout(h * 0 + 1)]
+)
+def test_the_second_run_draws_the_numbers_of_the_first(keep):
+    @torch.compiler.disable
+    def masked_mean(h):
+        masks.append(keep(h.detach()))
+        return h / masks[-1]
+
+    masks = []
+    fault_of(lambda: compiled(lambda x: masked_mean(x * 2).sum())(torch.zeros(64)))
+    assert torch.equal(*masks)
 
 
 def test_the_second_run_starts_no_collective(tmp_path):
@@ -185,7 +250,7 @@ def test_a_gradient_that_no_probe_sees_is_blamed_under_protect(delivery):
             return self.last(x).sum() + root(self.first(x)).sum()
 
     model = Gated()
-    model.last = compiled(model.last)
+    model.last = compiled(model.last, rerun=True)
     optimizer = guarded.protect(torch.optim.SGD(model.parameters()))
     train(model, BAD)
     optimizer.step()
@@ -204,17 +269,8 @@ def preference_loss(now, old):
     return -chance.log().mean()
 
 
-LOSSES = pytest.mark.parametrize(
-    ("loss", "op", "source"),
-    [
-        (ratio_loss, "exp", "ratio = (now - old).exp()"),
-        (preference_loss, "log", "return -chance.log().mean()"),
-    ],
-)
-
-
-@LOSSES
-def test_a_probed_loss_outside_the_model(loss, op, source, delivery):
+@pytest.mark.parametrize(("loss", "op"), [(ratio_loss, "exp"), (preference_loss, "log")])
+def test_the_nodes_of_a_probed_loss_give_its_operator_and_no_line(loss, op, delivery):
     policy = compiled(nn.Linear(4, 4))
 
     def step(old):
@@ -223,72 +279,64 @@ def test_a_probed_loss_outside_the_model(loss, op, source, delivery):
 
     step(0.0)
     fault = fault_of(lambda: step(-200.0))
-    assert (fault.phase, fault.op, source_of(fault), fault.exact) == ("outside", op, source, False)
+    assert (fault.phase, fault.op, fault.line, fault.exact) == ("outside", op, None, False)
 
 
-def test_a_loss_in_the_loop_is_read_from_its_variables():
-    out = compiled(nn.Linear(4, 4, bias=False))(BAD)
-    weights = out.exp()
-    distance = out.square().sum().sqrt()
-    loss = weights.mean() + distance
-    fault = fault_of(loss.backward)
-    assert (fault.op, source_of(fault)) == ("sqrt", "distance = out.square().sum().sqrt()")
-
-
-def normalised(now, rewards):
-    advantage = (rewards - rewards.mean()) / rewards.std()
-    return (now * advantage).sum()
-
-
-@pytest.mark.parametrize(
-    ("loss", "bad", "op", "source"),
-    [
-        (normalised, GOOD, "div", "advantage = (rewards - rewards.mean()) / rewards.std()"),
-        (ratio_loss, GOOD * -200, "exp", "ratio = (now - old).exp()"),
-    ],
-)
-def test_code_whose_step_is_gone_is_watched_for_a_while(loss, bad, op, source, caplog):
-    model = nn.Linear(4, 4)
-    policy, optimizer = compiled(model), guarded.protect(torch.optim.SGD(model.parameters()))
-    faults, frames = [], torch._dynamo.utils.counters["stats"]
-    caplog.set_level(logging.ERROR)
-    with guarded.testing.held_back(1) as clock:
-        for step in range(16):
-            optimizer.zero_grad()
-            loss(policy(GOOD), bad if step in (1, 5) else torch.randn(2, 4)).backward()
-            optimizer.step()
-            clock.tick()
-            faults.append(optimizer.last_fault)
-            graphs = frames["unique_graphs"] if step == 0 else graphs  # noqa: F821
-    first, second = dict.fromkeys(filter(None, faults))
-    assert (first.step, first.phase, first.exact) == (1, "outside", False)
-    assert "watched in the next" in str(first)
-    assert (second.step, second.phase, second.op, source_of(second)) == (5, "outside", op, source)
-    assert frames["unique_graphs"] == graphs
-    assert not torch.overrides.has_torch_function((GOOD,))
-
-
-def test_a_loss_with_no_telling_node_gets_the_line_of_its_first_bad_variable():
+@pytest.mark.parametrize("probe", [guarded.probe_loss, lambda loss: loss])
+def test_a_first_report_names_nothing_that_the_nodes_do_not_show(probe, delivery):
     scores = compiled(nn.Linear(4, 4))(GOOD)
-    masked = scores.masked_fill(torch.eye(2, 4, dtype=torch.bool), -torch.inf).detach().clamp(max=0)
-    advantage = (GOOD - GOOD.mean()) / GOOD.std()
-    loss = (scores * advantage).sum() + masked.max()
-    fault = fault_of(loss.backward)
-    assert (fault.phase, fault.exact) == ("outside", False)
-    assert source_of(fault) == "advantage = (GOOD - GOOD.mean()) / GOOD.std()"
+    advantage = (GOOD - GOOD.mean()) / GOOD.std()  # leaves no node
+    loss = (scores.exp() * advantage).sum() + (scores.abs() ** 1.5).sum() / 3
+    fault = fault_of(lambda: probe(loss).backward())
+    assert (fault.phase, fault.op, fault.module, fault.exact) == ("outside", None, None, False)
+    assert (fault.file, fault.line, fault.suspects, rows(fault, "why")) == (None, None, (), [])
+    assert "guarded.detect_anomaly()" in str(fault)
 
 
-def test_a_late_verdict_gets_the_line_of_the_loss():
-    model = nn.Linear(4, 4)
-    policy, optimizer = compiled(model), guarded.protect(torch.optim.SGD(model.parameters()))
-    with guarded.testing.held_back(1) as clock:
-        for step in range(4):
-            optimizer.zero_grad()
-            loss = normalised(policy(GOOD), GOOD if step == 1 else torch.randn(2, 4))
-            guarded.probe_loss(loss).backward()
-            optimizer.step()
-            clock.tick()
-    assert source_of(optimizer.last_fault).startswith("loss = normalised(")
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.head = nn.GRU(4, 4, batch_first=True), nn.Linear(4, 1)
+
+    @torch.compiler.disable
+    def last_state(self, frames):
+        return self.read(frames)[0][:, -1]
+
+    def forward(self, frames, labels):
+        error = self.head(self.last_state(frames)) - labels.nan_to_num()
+        return error.square().mean()
+
+
+@pytest.mark.parametrize("rerun", [None, False])
+def test_a_nan_in_the_data_of_an_eager_layer_is_an_input(rerun, delivery):
+    frames, labels, faults = torch.ones(3, 2, 4), torch.full((3, 1), torch.nan), []
+    frames[1, 0, 2] = torch.nan
+    whole(Recurrent(), rerun=rerun, on_fault=faults.append)(frames, labels).backward()
+    guarded.check()
+    assert (faults[0].phase, faults[0].tensor, faults[0].line) == ("input", "frames", None)
+    assert "once more" not in str(faults[0])
+
+
+def test_labels_that_only_a_graph_takes_are_not_blamed_for_eager_code():
+    class Labelled(Net):
+        def forward(self, x, labels):
+            h = self.scale(self.first(x))
+            return (h - labels.nan_to_num()).sum()
+
+    call = whole(Labelled(), rerun=False)
+    assert fault_of(lambda: call(BAD, GOOD * torch.nan).backward()).phase == "outside"
+
+
+@pytest.mark.filterwarnings("ignore:guarded. a compiled function ran eagerly")
+def test_a_nan_in_the_data_of_a_model_with_no_graph_is_an_input(delivery):
+    model, frames = nn.GRU(4, 4), torch.ones(3, 2, 4)
+    call, optimizer = whole(model), guarded.protect(torch.optim.SGD(model.parameters()))
+    for batch in (frames, frames * torch.nan, frames):
+        optimizer.zero_grad()
+        guarded.probe_loss(call(batch)[0].sum()).backward()
+        optimizer.step()
+    guarded.check()
+    assert (optimizer.last_fault.step, optimizer.last_fault.phase) == (1, "input")
 
 
 @torch.no_grad()
@@ -300,14 +348,14 @@ def sample(model, latents, variances):
 
 
 @pytest.mark.parametrize(("variance", "op"), [(-1.0, "sqrt"), (0.0, "div")])
-def test_a_sampler_gets_its_line_and_in_the_next_run_its_operator(variance, op):
+def test_a_sampler_gets_its_operator_and_line_in_the_next_run(variance, op, delivery):
     layer = nn.Linear(4, 4)
     nn.init.constant_(layer.bias, 10)  # so that a division by 0 leaves only -inf, like a mask
     model = compiled(layer)
     first, second = (fault_of(lambda: sample(model, GOOD, [1.0, variance, 1.0])) for _ in range(2))
-    for fault in (first, second):
-        assert (fault.phase, source_of(fault)[:27]) == ("outside", "latents = (latents - noise)")
-    assert (first.op, first.exact, second.op, second.exact) == (None, False, op, True)
+    assert first.phase == "input"
+    assert (second.phase, second.op, second.exact) == ("outside", op, True)
+    assert source_of(second).startswith("latents = (latents - noise)")
 
 
 def test_what_a_sampler_was_given_is_an_input():
@@ -324,7 +372,7 @@ def test_bad_data_that_joins_a_loop_is_an_input():
             joined = state + frame
             state = model(joined)
 
-    assert fault_of(lambda: stream(state)).phase == "input"
+    assert [fault_of(lambda: stream(state)).phase for _ in range(2)] == ["input", "input"]
 
 
 def test_a_graph_keeps_its_fault_when_only_an_eager_backward_shows_it():
@@ -349,21 +397,11 @@ def test_its_file_replays(hazard, op, source, tmp_path):
     assert not any(value.any() for value in saved.inputs().values())
 
 
-@pytest.mark.parametrize("as_buffer", [False, True])
-def test_bad_state_of_a_loss_module_is_named(as_buffer):
-    bad = torch.tensor([1.0, torch.nan])
-    criterion = nn.CrossEntropyLoss(bad) if as_buffer else nn.PReLU(1, torch.nan)
-    scores = -compiled(nn.Linear(4, 2))(GOOD).abs()
-    loss = criterion(scores, torch.tensor([0, 1])) if as_buffer else criterion(scores).sum()
-    fault = fault_of(loss.backward)
-    assert (fault.phase, fault.tensor, fault.exact) == ("parameter", "weight", False)
-
-
-def test_a_bad_weight_before_the_model_is_named_without_gradients_too():
-    table = nn.Embedding.from_pretrained(torch.full((2, 4), torch.nan))
-    with torch.no_grad():
-        fault = fault_of(lambda: compiled(nn.Linear(4, 1))(table(torch.tensor([1]))))
-    assert "`weight` in Embedding is not finite" in str(fault)
+def test_a_bad_weight_behind_a_probed_loss_is_named():
+    criterion = nn.PReLU(1, torch.nan)
+    loss = criterion(-compiled(nn.Linear(4, 2))(GOOD).abs()).sum()
+    fault = fault_of(lambda: guarded.probe_loss(loss).backward())
+    assert (fault.phase, fault.tensor) == ("parameter", "a tensor of shape [1]")
 
 
 def test_a_gradient_penalty_that_no_probe_sees_is_watched_once_it_repeats():
@@ -378,63 +416,6 @@ def test_a_gradient_penalty_that_no_probe_sees_is_watched_once_it_repeats():
         (call(GOOD).mean() + lengths.mean()).backward()
         optimizer.step()
     assert source_of(optimizer.last_fault) == "lengths = slopes.square().sum(1).sqrt()"
-
-
-def test_a_schedule_that_counts_calls_is_set_back_for_the_second_run():
-    def anneal(h):
-        return divide(h * torch.tensor(2.5 - model.scale.calls).log())
-
-    call = whole(model := Net(anneal))
-    train(call, GOOD)
-    fault = fault_of(lambda: train(call, BAD))
-    assert (fault.op, fault.exact, model.scale.calls) == ("div", False, 2)
-
-
-@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
-def test_a_generator_that_a_module_holds_is_put_back(make):
-    model, twin = Net(lambda h: divide(h * model.scale.stream.random())), make(0)
-    model.scale.stream = make(0)
-    fault = fault_of(lambda: train(whole(model), BAD))
-    assert (fault.op, fault.exact, rows(fault, "inputs")) == ("div", False, [])
-    assert model.scale.stream.random() == [twin.random(), twin.random()][1]
-
-
-def advantage_loss(logits, is_bad):
-    reward = torch.tensor([1.0, 1.0 + (not is_bad)])
-    advantage = (reward - reward.mean()) / reward.std()  # at fault
-    chosen = logits.log_softmax(-1)[:, 0]
-    return -((chosen - chosen.detach()).exp() * advantage).mean()
-
-
-def preference_loss(logits, is_bad):
-    chosen = logits.log_softmax(-1)
-    margin = chosen[:, 0] - chosen[:, 1] - 5000.0 * is_bad
-    return -torch.log(torch.sigmoid(margin)).mean()  # at fault
-
-
-def masked_loss(logits, is_bad):
-    mask = torch.tensor([[1.0], [float(not is_bad)]])
-    mean = ((logits * mask).sum(-1) / mask.sum(-1)).mean()  # at fault
-    return mean + logits.square().mean() / 3 + logits.sum() / ACCUMULATION
-
-
-@pytest.mark.parametrize("loss_of", [advantage_loss, preference_loss, masked_loss])
-def test_one_bad_batch_in_a_loss_of_the_users_loop_has_its_line_first(loss_of):
-    faults = []
-    policy = compiled(nn.Linear(4, 3), on_fault=faults.append)
-    for is_bad in (False, True):
-        loss = loss_of(policy(GOOD), is_bad)
-        loss.backward()
-    assert source_of(faults[0]).endswith("# at fault")
-
-
-def test_a_bad_weight_of_an_eager_teacher_is_named():
-    student, teacher = compiled(nn.Linear(4, 3)), nn.Linear(4, 3)
-    with torch.no_grad():
-        teacher.weight[0, 0] = torch.nan
-        target = teacher(GOOD)
-    fault = fault_of(lambda: (student(GOOD) - target).square().mean().backward())
-    assert (fault.phase, fault.tensor) == ("parameter", "weight")
 
 
 def test_an_index_that_wraps_around_costs_no_line():

@@ -237,9 +237,11 @@ def test_a_gradient_born_in_a_graph_break_is_named_by_its_line(replay_bytes):
 @TIERS
 def test_a_gradient_born_in_an_eager_loss_is_not_blamed_on_the_model(replay_bytes):
     model = compiled(Stack(), replay_bytes=replay_bytes)
-    fault = fault_of(lambda: (model(torch.randn(2, 4)) * 0).sqrt().sum().backward())
-    assert (fault.phase, fault.exact) == ("outside", False)
-    assert (fault.op, rows(fault, "why")[0][:22]) == ("sqrt", "the derivative of sqrt")
+    first, second = (
+        fault_of(lambda: (model(torch.randn(2, 4)) * 0).sqrt().sum().backward()) for _ in range(2)
+    )
+    assert (first.phase, first.exact, first.line) == ("outside", False, None)
+    assert (second.op, rows(second, "why")[0][:22]) == ("sqrt", "the derivative of sqrt")
 
 
 @TIERS

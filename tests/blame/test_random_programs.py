@@ -190,7 +190,12 @@ def judge(program):
     torch.compiler.reset()
     guarded.reset()
     faults, model = [], build(program, DEVICE)
-    options = {"level": program.level, "loss_scaling": False, "on_fault": faults.append}
+    options = {
+        "level": program.level,
+        "loss_scaling": False,
+        "on_fault": faults.append,
+        "rerun": True,
+    }
     call = torch.compile(model, backend=guarded.backend(inner=INNER, **options))
     optimizer = program.is_protected and guarded.protect(torch.optim.SGD(model.parameters(), 0.01))
     tolerance = TOLERANCE[program.dtype] if INNER == "inductor" else 0

@@ -50,9 +50,10 @@ class Clipped(GuardedTrainer):
         return loss
 
 
-def train(folder, bad_row, ranks=1, callbacks=(), **options):
+def train(folder, bad_row, ranks=1, callbacks=(), bad_steps=(BAD,), **options):
     rows = [{"x": torch.ones(4), "old": -1.0, "mask": 1.0} for _ in range(STEPS * ranks)]
-    rows[(BAD + 1) * ranks - 1].update(zip(("old", "mask"), bad_row, strict=True))
+    for step in bad_steps:
+        rows[(step + 1) * ranks - 1].update(zip(("old", "mask"), bad_row, strict=True))
     args = transformers.TrainingArguments(
         str(folder),
         per_device_train_batch_size=1,
@@ -67,7 +68,7 @@ def train(folder, bad_row, ranks=1, callbacks=(), **options):
     backend = guarded.backend(inner="aot_eager", **options)
     trainer = Clipped(Policy(), args, train_dataset=rows, backend=backend, callbacks=[*callbacks])
     trainer.train()
-    assert trainer.protected_optimizer.stats.skipped == 1
+    assert trainer.protected_optimizer.stats.skipped == len(bad_steps)
     assert (trainer.calls, len(trainer.notes["train"]["mask"])) == (STEPS, STEPS)
     assert "compute_loss" not in vars(trainer)
     return trainer
@@ -75,19 +76,28 @@ def train(folder, bad_row, ranks=1, callbacks=(), **options):
 
 @pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.parametrize(("bad_row", "op", "line"), [OVERFLOW, SQUARE])
-def test_one_bad_batch_gets_its_line(tmp_path, bad_row, op, line, is_late):
+def test_one_bad_batch_gets_its_line_from_a_second_run(tmp_path, bad_row, op, line, is_late):
     class Ticking(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
             clock and clock.tick()
 
     with held_back(2) if is_late else contextlib.nullcontext() as clock:
-        fault = train(tmp_path, bad_row, callbacks=[Ticking]).protected_optimizer.last_fault
+        fault = train(
+            tmp_path, bad_row, callbacks=[Ticking], rerun=True
+        ).protected_optimizer.last_fault
     assert (fault.step, fault.phase, fault.op, fault.exact) == (BAD, "outside", op, True), fault
     assert line in source_of(fault)
 
 
-def test_the_second_run_changes_nothing_and_can_be_turned_off(tmp_path):
-    with_it, without = (train(tmp_path, OVERFLOW[0], rerun=rerun) for rerun in (True, False))
+@pytest.mark.parametrize(("bad_row", "op", "line"), [OVERFLOW, SQUARE])
+def test_a_second_bad_batch_gets_its_line_from_the_watch(tmp_path, bad_row, op, line):
+    fault = train(tmp_path, bad_row, bad_steps=(1, 4)).protected_optimizer.last_fault
+    assert (fault.step, fault.phase, fault.op, fault.exact) == (4, "outside", op, True), fault
+    assert line in source_of(fault)
+
+
+def test_the_second_run_changes_nothing_and_is_off_by_default(tmp_path):
+    with_it, without = (train(tmp_path, OVERFLOW[0], rerun=rerun) for rerun in (True, None))
     assert not without.protected_optimizer.last_fault.exact
     torch.testing.assert_close(
         with_it.model.state_dict(), without.model.state_dict(), rtol=0, atol=0
@@ -98,14 +108,15 @@ def on_a_rank(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
     os.environ["WORLD_SIZE"] = str(dist.get_world_size())
     for bad_row, op, line in (OVERFLOW, SQUARE):
-        fault = train(folder, bad_row, ranks=2).protected_optimizer.last_fault
-        assert (fault.step, fault.rank) == (BAD, 1), fault
+        guarded.reset()
+        trainer = train(folder, bad_row, ranks=2, bad_steps=(0, 4), rerun=True)
+        fault = trainer.protected_optimizer.last_fault
+        assert (fault.step, fault.rank) == (4, 1), fault
         if rank == 1:
-            assert (fault.op, fault.exact) == (op, False), fault
+            assert (fault.op, fault.exact) == (op, True), fault
             assert line in source_of(fault)
-            assert "ended there" in str(fault)
 
 
-def test_on_two_ranks_it_ends_at_the_gather_of_the_metrics(tmp_path):
+def test_on_two_ranks_the_watch_finds_what_a_gather_keeps_from_the_second_run(tmp_path):
     with contextlib.closing(Ranks(2)) as ranks:
         ranks.run(on_a_rank, str(tmp_path))

@@ -1,6 +1,5 @@
 """Turn an entry whose verdict shows a fault into a `Fault`."""
 
-import logging
 import math
 import os
 from typing import Any
@@ -8,18 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from guarded.blame import advice, links, names, places, samples
-from guarded.blame.eager.closer import (
-    look_closer,
-    look_closer_at_an_input,
-    look_closer_at_gradients,
-)
+from guarded.blame import advice, names, places, samples
+from guarded.blame.eager import closer
+from guarded.blame.eager.notes import Unplaced
 from guarded.blame.exact import THROUGH_EAGER_CODE, exact_origin
 from guarded.blame.finding import Finding, describe
 from guarded.blame.links import Site
 from guarded.blame.marks import can_overflow, codes_of
 from guarded.blame.origin import Origin, failure
-from guarded.blame.places import operator_of_node
 from guarded.blame.replay import (
     STAYS_FINITE,
     NotReplayable,
@@ -36,10 +31,10 @@ from guarded.passes.plan import Probe, Role
 from guarded.passes.uninitialised import is_fill
 from guarded.records import history
 from guarded.records.entry import Entry
+from guarded.records.program import Place
 from guarded.records.record import Record, Sink
 
-log = logging.getLogger("guarded")
-
+_FOR_THE_LINE = "to get the line at once, run this batch under guarded.detect_anomaly()"
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -55,21 +50,17 @@ def blame(entry: Entry, sink: Sink) -> Fault:
             # The input of a recomputed checkpoint is not the user's.
             is_inner = finding.phase == "input" and origin.sites[0].run.call.recomputes
             if is_inner or finding.phase == "outside" or origin.caveat == THROUGH_EAGER_CODE:
-                finding = look_closer(
-                    finding, entry, origin.sites[0], weights_are_overwritten(entry)
-                )
+                spoilt = weights_are_overwritten(entry)
+                finding = closer.look_closer(finding, entry, origin.sites[0], spoilt)
             elif finding.phase == "input" and not entry.trains:
-                finding = look_closer_at_an_input(finding, entry)
+                finding = closer.look_closer_at_an_input(finding, origin.sites[0])
             finding = samples.with_samples(finding, origin)
     except Exception as error:
         finding = failure(
             error, "backward" if run.program.backward else "forward", kind_of(reading)
         )
-    for witness in run.step.witnesses:
-        try:
-            finding = witness(finding)
-        except Exception:
-            log.exception("guarded failed to add what a watched module saw to a fault")
+    finding = closer.with_witnesses(finding, run.step)
+    entry.has_lost_eager_code = isinstance(finding, Unplaced)
     entry.culprit = finding.culprit
     return describe(finding, run.step.number)
 
@@ -80,11 +71,11 @@ def of_eager_gradients(entry: Entry, sink: Sink) -> Finding:
     leaf = run.state[probe.subject]
     name = names.parameter_name(run, leaf) or names.unnamed(leaf)
     reached = advice.gradients_reached(name, len(entry.sinks(run)))
-    why = f"no graph has made it; {advice.LOOK_INSIDE}"
+    why = f"no graph has made it; {_FOR_THE_LINE}"
     found = Finding("outside", kind_of(reading), tensor=name, reached=reached, why=why)
     if weights_are_overwritten(entry):
         return found
-    return look_closer_at_gradients(found, [entry], (), {})
+    return closer.look_closer_at_gradients(found, [entry], [leaf], {id(leaf): name})
 
 
 @plain_eager()
@@ -146,7 +137,7 @@ def reached_by(entry: Entry, run: Record, probe: Probe) -> str:
 @plain_eager()
 def finding_of(origin: Origin, entry: Entry, run: Record, reached: str | None) -> Finding:
     entered = origin.sites[0].node.op in ("placeholder", "get_attr")
-    fields, notes = _entered(origin, entry) if entered else _operator(origin)
+    fields, notes = _entered(origin) if entered else _operator(origin)
     phase = fields["phase"]
     if phase == "input" and run.forward is not None and run.forward.losses:
         fields["why"] = advice.MASKED_TOO_LATE
@@ -156,7 +147,8 @@ def finding_of(origin: Origin, entry: Entry, run: Record, reached: str | None) -
         fields["why"] = advice.why(phase, fields.get("op"), origin.kind, origin.inputs)
     if _is_beside_a_finite_loss(run) or (origin.exact and _is_unused(origin.sites[0], run)):
         fields["why"] = "; ".join(filter(None, [fields["why"], advice.UNUSED_OUTPUT]))
-    inputs = advice.input_rows(origin.inputs)
+    # What has come from eager code is the result of its operator, and no operand.
+    inputs = [] if entered and phase == "outside" else advice.input_rows(origin.inputs)
     return Finding(
         kind=origin.kind,
         other_places=[places.place_of(other) for other in origin.sites[1:]],
@@ -271,60 +263,58 @@ def _operator(origin: Origin) -> Described:
         elif fields["place"] and fields["place"][0] == written[0]:
             where = f"written at line {written[1]}"
         else:
-            where = f"written at {os.path.basename(written[0])}:{written[1]}"
+            where = f"written at {_short(written)}"
         notes.append(("mask", f"the Inf {where} is taken to be deliberate"))
     return fields, notes
 
 
-def _entered(origin: Origin, entry: Entry) -> Described:
+def _entered(origin: Origin) -> Described:
     """The value was non-finite when it entered a graph."""
     run, node = site = origin.sites[0]
     program = run.program
-    module, module_type = (
-        names.module_name(run, node) if run.module or run.forward else (None, None)
-    )
-    fields: dict[str, Any] = {"module": module, "module_type": module_type}
     if node in program.signature.tangents:
-        assert run.forward is not None
-        stopped = places.innermost(run.forward.program.graph_break)
-        result = [
-            n
-            for i, n in run.forward.program.signature.results
-            if i == program.signature.tangents[node]
-        ]
-        made = places.place_of(Site(run.forward, result[0])) if result else None
-        fields.update(phase="outside", place=stopped or made)
-        used = "this line's result" if made else "the model's result"
-        after = "after this graph break" if stopped else f"that uses {used}, as a loss does"
-        fields["why"] = f"the gradient was already bad when it came from eager code {after}"
-        nodes = links.eager_nodes_after(entry, run.forward)
-        eager = list(dict.fromkeys(map(operator_of_node, nodes)))
-        fields["op"] = eager[0] if len(eager) == 1 else None
-        listed = ", ".join(eager[: advice.MOST_STOPS_SHOWN])
-        return fields, [("eager", listed)] if len(eager) > 1 else []
-    fields["tensor"] = names.tensor_name(run, node)
+        return _from_eager_code("the gradient", _after(site))
+    tensor = names.tensor_name(run, node)
     reader = next((s for s in origin.path[1:] if s.node.stack_trace and s.run is run), site)
-    fields["place"] = places.place_of(reader)
+    fields: dict[str, Any] = {"tensor": tensor, "place": places.place_of(reader)}
     argument = program.argument_of(node)
     link = run.links.get(program.signature.arguments.get(node, -1))
     if node.op == "get_attr" or (
         argument and (argument.is_state or "L['self']" in argument.source)
     ):
-        owner = fields["tensor"].rpartition(".")[0]
-        return {**fields, "phase": "parameter", "module": owner, "module_type": None}, []
+        return {**fields, "phase": "parameter", "module": tensor.rpartition(".")[0]}, []
     is_local = argument is not None and len(names.path_of(argument.source)) == 1
     if link is None or (link.grad_fn is None and (link.from_caller or not is_local)):
+        if run.module or run.forward:
+            fields["module"], fields["module_type"] = names.module_name(run, node)
         return {**fields, "phase": "input"}, []
-    breaks = (places.innermost(other.program.graph_break) for other in links.runs_before(run))
-    stopped = None if link.from_caller else next(breaks, None) or program.resumed_at
-    fields.update(phase="outside", place=stopped or fields["place"])
-    if fields["tensor"].startswith("___stack"):
-        fields["tensor"] = None
-    if link.grad_fn is not None:
-        fields["op"] = operator_of_node(link.grad_fn)
-    where = "ran eagerly at this graph break" if stopped else "ran eagerly before it was used here"
-    fields["why"] = f"the code that made it {where}; {advice.LOOK_INSIDE}"
-    return fields, []
+    is_named = not tensor.startswith("___stack")  # Dynamo's name for an unnamed value
+    where = f", and was first used at {_short(fields['place'])}" if fields["place"] else ""
+    fields, rows = _from_eager_code(f"`{tensor}`" if is_named else "it", where)
+    return {**fields, "tensor": tensor if is_named else None}, rows
+
+
+def _from_eager_code(what: str, where: str) -> Described:
+    """The graphs know the lines around eager code but none in it, so there is no `source` row."""
+    rows = [("eager", f"{what} came from eager code{where}"), ("eager", _FOR_THE_LINE)]
+    return {"phase": "outside", "why": None}, rows
+
+
+def _after(tangent: Site) -> str:
+    """Where the graph ends that this gradient came back to."""
+    run, node = tangent
+    assert run.forward is not None
+    if stopped := places.innermost(run.forward.program.graph_break):
+        return f" after the graph break at {_short(stopped)}"
+    wanted = run.program.signature.tangents[node]
+    results = (n for index, n in run.forward.program.signature.results if index == wanted)
+    made = next((places.place_of(Site(run.forward, result)) for result in results), None)
+    is_users = made is not None and places.is_user_file(made[0])
+    return f" that uses the result of {_short(made) if made and is_users else 'the model'}"
+
+
+def _short(place: Place) -> str:
+    return f"{os.path.basename(place[0])}:{place[1]}"
 
 
 def _path_row(origin: Origin) -> list[tuple[str, str]]:

@@ -5,28 +5,59 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo import eval_frame
 from torch._functorch import eager_transforms
 from torch.utils import _contextlib, _python_dispatch, checkpoint
 from torch.utils._device import DeviceContext
 
 from guarded.compiler import engine
-from guarded.compiler.frames import COMPILED_CALL, MODULE_CALL
+from guarded.compiler.frames import COMPILED_CALL, MODULE_CALL, never_traced
+from guarded.patching import replaced
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 active_modes = _python_dispatch._get_current_dispatch_mode_stack
 context_decorator = _contextlib.context_decorator
+# Unlike `with mode`, these set none of the flags that make Dynamo skip a frame or compile it again.
+push_mode, pop_mode = _python_dispatch._push_mode, _python_dispatch._pop_mode
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _SEED = torch.autograd._make_grads.__code__
 _FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 _SCALE = torch.amp.GradScaler.scale.__code__
+_HANDLERS = ("__torch_function__", "__torch_dispatch__")
+# The operators that these modules call belong to a graph, an update, or guarded itself.
+_NOT_EAGER_CODE = (
+    "guarded.",
+    "torch._functorch._aot_autograd",
+    "torch._inductor",
+    "torch.amp.grad_scaler",
+    "torch.distributed.fsdp",
+    "torch.nn.parallel",
+    "torch.nn.utils.clip_grad",
+    "torch.optim",
+)
+
+
+class UntracedMode(TorchDispatchMode):
+    """A dispatch mode that may be on during a compiled call. Mark its handler `never_traced`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch would wrap the handler in `disable`, which is slow
 
 
 @dataclasses.dataclass
@@ -88,6 +119,76 @@ def callers() -> Callers:
             found.append(frame)
         frame = frame.f_back
     return Callers(found)
+
+
+class Caller(NamedTuple):
+    """The eager code that has called an operator."""
+
+    place: tuple[str, int] | None  # None for a derivative that torch computes
+    module: "weakref.ref[torch.nn.Module] | None"  # the innermost
+
+
+def eager_caller() -> Caller | None:
+    """For the handler of a mode. None if the operator is no part of the user's eager code."""
+    place = module = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _ENGINE and not (place and module):
+        code = frame.f_code
+        if code is MODULE_CALL:
+            module = module or weakref.ref(frame.f_locals["self"])
+        elif place is None and code.co_name not in _HANDLERS:
+            name = frame.f_globals.get("__name__", "")
+            if name.startswith(_NOT_EAGER_CODE):
+                return None
+            is_generated = not name and code.co_filename.startswith("<")
+            if not is_generated and name.partition(".")[0] != "torch":
+                place = code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return Caller(place, module)
+
+
+def count_compiled_calls() -> int:
+    """How many are under way on this thread, of any backend."""
+    count = 0
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        count += frame.f_code is COMPILED_CALL
+        frame = frame.f_back
+    return count
+
+
+def around_compiled_calls(
+    callback: Callable[[bool], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Call back with True before an outermost compiled call turns Dynamo on, and with False after.
+
+    Dynamo's own hooks do not serve: each belongs to one compiled function, and after they have
+    run the call still puts back the dispatch keys, which would undo the removal of a mode.
+    """
+    switch = eval_frame._maybe_set_eval_frame
+
+    @never_traced
+    def tell_and_switch(compiler: Any) -> Any:
+        if sys._getframe(1).f_code is COMPILED_CALL and count_compiled_calls() == 1:
+            callback(compiler is not None)
+        return switch(compiler)
+
+    return replaced(eval_frame, "_maybe_set_eval_frame", tell_and_switch)
+
+
+def compiles_as_usual() -> bool:
+    """Whether a compiled call that starts now is sure to turn Dynamo on."""
+    return eval_frame._stance.stance in ("default", "fail_on_recompile")
+
+
+def outermost_call(compiled: FrameType | None, variables: Any) -> tuple[Any, Any, Any]:
+    """Its target, args and kwargs. `variables` are those of the outermost call of a module."""
+    frame = compiled
+    while frame is not None and frame.f_code is not MODULE_CALL:
+        frame = frame.f_back
+    if frame is None and compiled is not None:  # no module is around the compiled function
+        return call_in(compiled)
+    return variables["self"], variables["args"], variables["kwargs"]
 
 
 def is_nested_backward() -> bool:
@@ -191,8 +292,11 @@ def add_function_mode(mode: Any) -> None:
     _put_function_modes([*modes[:at], mode, *modes[at:]])
 
 
-def remove_function_mode(mode: Any) -> None:
-    _put_function_modes([other for other in _take_function_modes() if other is not mode])
+def remove_function_mode(mode: Any) -> bool:
+    """False if it was not there. While its handler runs, torch holds it and later puts it back."""
+    modes = _take_function_modes()
+    _put_function_modes([other for other in modes if other is not mode])
+    return any(other is mode for other in modes)
 
 
 def _take_function_modes() -> list[Any]:

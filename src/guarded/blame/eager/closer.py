@@ -1,29 +1,36 @@
-"""The graphs have shown that a value came from eager code. Find out where in it."""
+"""The graphs have shown that a value came from eager code. Find out what is known of its birth.
 
-import contextlib
+A second run of the call gives the line, where one is allowed. Else the report has what the autograd
+nodes, the weights and the arguments show, and it is `Unplaced` until a watch has seen that code.
+"""
+
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import logging
+import weakref
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from guarded.blame import advice, links, marks, names, places
-from guarded.blame.eager import mentions, rerun, statements, stretch
+from guarded.blame.eager import rerun, stretch
+from guarded.blame.eager.notes import Unplaced, in_eager_code
 from guarded.blame.eager.stretch import Stretch
 from guarded.blame.finding import Finding
 from guarded.blame.links import Site
 from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable, plain_eager, replay, why_not
 from guarded.compiler.dispatch import dense_parts
-from guarded.fault import short_path
-from guarded.records import history
 from guarded.records.entry import Entry
 from guarded.records.memory import Memory
 from guarded.records.program import Place
-from guarded.records.record import EagerNode, Record, eager_nodes
+from guarded.records.record import EagerNode, Link, Record, Step, eager_nodes
 
-_MOST_SUSPECTS = 4
+log = logging.getLogger("guarded")
+
+_RAN_AGAIN = "guarded ran the call once more to look into its eager code"
+_STEEP = ("sqrt", "pow", "acos", "asin")  # their result may be finite where their slope is not
 
 
 def look_closer(found: Finding, entry: Entry, site: Site, weights_are_spoilt: bool) -> Finding:
@@ -32,103 +39,102 @@ def look_closer(found: Finding, entry: Entry, site: Site, weights_are_spoilt: bo
     is_entry_point = site.node.op == "placeholder"
     if not is_entry_point and found.phase == "outside":
         return found  # another rank sent it
-    try:
-        if weights_are_spoilt:
-            raise NotReplayable(found.caveat)
-        return _rerun(found, entry, run)
-    except Exception as error:
-        caveat = why_not(error)
-        models = (
-            [] if isinstance(error, rerun.StaysFinite) else [*names.roots(run), *stretch.modules()]
-        )
+    if not weights_are_spoilt:
+        found, has_recurred = _run_again(found, entry, run)
+        if has_recurred:
+            return found
     if not is_entry_point:
         return found
-    if run.call.invocation or run.step.loss_call:
-        found = dataclasses.replace(found, caveat=caveat)
-    seen = _stretch_at(entry, site)
-    weights = [leaf for leaf in (seen.leaves if seen else ()) if isinstance(leaf, nn.Parameter)]
-    named = ((stretch.variable_of(weight) or names.unnamed(weight), weight) for weight in weights)
-    # An optimizer may have spoilt the weights of a model that took no part.
-    used = set(map(id, weights)).union(*(map(id, m.parameters()) for m in names.roots(run)))
-    held = (p for p in _state_of(models) if id(p[1]) in used or _is_untrained(p[1]))
-    state = itertools.chain(held, named)
-    is_shown = seen is not None and any(operation.failed() for operation in seen.operations)
-    stored_in = None if weights_are_spoilt or is_shown else _bad_state(found, state)
-    entry.has_lost_eager_code = stored_in is None
-    found = stored_in or (found if seen is None else _from_stretch(found, seen, site))
-    is_unplaced = found.phase == "outside" and found.op is None and not found.other_places
-    if is_unplaced and not run.program.is_part and (guess := statements.likeliest_line()):
-        why = f"it was born in eager code of your own, such as a loss; {advice.LOOK_INSIDE}"
-        fields: dict[str, Any] = {"module": None, "module_type": None, "why": why}
-        rows = [*found.seen, ("eager", guess[1])]
-        return dataclasses.replace(found, place=guess[0], seen=rows, **fields)
-    return found
+    nodes = _stretch_at(entry, site)
+    op = nodes and nodes.failed()
+    if op is None:
+        leaves = [
+            leaf for leaf in (nodes.leaves if nodes else ()) if isinstance(leaf, nn.Parameter)
+        ]
+        weights = itertools.chain(_weights_of([run]), ((names.unnamed(w), w) for w in leaves))
+        if not weights_are_spoilt and (stored_in := _bad_weight(found, weights)):
+            return stored_in
+        arguments = [] if site.run.forward else run.call.invocation or run.step.invocation
+        if came_in := _bad_argument(found, arguments, _taken_only_from(run)):
+            return _unplaced(came_in, _handed_over(site))
+    if nodes is not None and (op := op or nodes.only_operator()):
+        found = _with_operator(found, op, site, is_alone=nodes.length == 1)
+    return _unplaced(found, _handed_over(site))
 
 
 def look_closer_at_gradients(
-    found: Finding, entries: Sequence[Entry], parameters: Sequence[Tensor], known: Mapping[int, str]
+    found: Finding,
+    entries: Sequence[Entry],
+    parameters: Sequence[Tensor],
+    known: Mapping[int, str],
+    without_graphs: Sequence[Step] = (),
 ) -> Finding:
-    """For gradients that an optimizer has found bad, where no probe has fired."""
+    """For gradients that an optimizer has found bad, where no probe has fired.
+
+    `without_graphs` are the steps that have added to them and have left no entry.
+    """
     runs = {id(run.call.invocation): (entry, run) for entry in entries for run in entry.around}
     for entry, run in runs.values():
-        try:
-            return _rerun(found, entry, run.forward or run)
-        except Exception as error:
-            why_not(error)
-    for step in dict.fromkeys(step for entry in entries for step in entry.steps):
-        for witness in step.witnesses:
-            found = witness(found)
-    if found.place is not None:
+        found, has_recurred = _run_again(found, entry, run.forward or run)
+        if has_recurred:
+            return found
+    found = _unplaced(found, [weakref.ref(weight) for weight in parameters])
+    steps = dict.fromkeys([*(step for entry in entries for step in entry.steps), *without_graphs])
+    for step in steps:
+        found = with_witnesses(found, step)
+    if not isinstance(found, Unplaced):
         return found
-    roots = [root for _, run in runs.values() for root in names.roots(run)]
     named = ((known.get(id(weight)) or names.unnamed(weight), weight) for weight in parameters)
-    return _bad_state(found, itertools.chain(named, _state_of(roots))) or found
+    held = _weights_of([run for _, run in runs.values()])
+    stored_in = _bad_weight(found, itertools.chain(named, held))
+    came_in = (_bad_argument(found, step.invocation) for step in steps)
+    return stored_in or next(filter(None, came_in), found)
 
 
-def look_closer_at_an_input(found: Finding, entry: Entry) -> Finding:
-    """An argument with no history may have been made by any module or loop of the caller's."""
-    for model in stretch.modules():
-        if (stored_in := _bad_state(found, _state_of([model]))) is not None:
-            note = f"`{stored_in.tensor}` in {type(model).__name__} is not finite either"
-            return dataclasses.replace(found, note=note)
-    if (loop := statements.feedback()) is None:
-        return found
-    entry.has_lost_eager_code = entry.feeds_back = True
-    if entry.late or not loop.has_turned:
-        where = ", ".join(f"{short_path(file)}:{line}" for file, line in loop.lines)
-        note = f"unless this was the loop's first turn, it made that argument at {where}"
-        return dataclasses.replace(found, note=note)
-    return Finding(
-        "outside",
-        found.kind,
-        place=loop.lines[0],
-        other_places=loop.lines[1:],
-        seen=found.seen,
-        reached=found.reached,
-        why="the model's last result was finite, and the loop makes the next argument from it",
-        caveat="that code cannot be run again",
-    )
+def look_closer_at_an_input(found: Finding, site: Site) -> Finding:
+    """Without gradients, a loop may make a call's argument from its last result, as a sampler does.
+
+    No node shows that, so only a watch can. The first call of all has no such loop behind it.
+    """
+    return _unplaced(found, _handed_over(site)) if site.run.step.number else found
 
 
-def in_eager_code(found: Finding) -> Finding:
-    """What a tracer has found, as a fault of eager code."""
-    if found.phase not in ("forward", "backward"):
-        return found
-    rows = [("eager", "it was born in this operator's backward")] * (found.phase == "backward")
-    return dataclasses.replace(found, phase="outside", seen=[*rows, *found.seen])
+def with_witnesses(found: Finding, step: Step) -> Finding:
+    for witness in step.witnesses:
+        try:
+            found = witness(found)
+        except Exception:
+            log.exception("guarded failed to add what it had watched to a fault")
+    return found
 
 
-def _rerun(found: Finding, entry: Entry, run: Record) -> Finding:
-    """The model's call, or else that of the trainer's function around it."""
-    if not (kept := list(filter(None, (run.call.invocation, run.step.loss_call)))):
-        raise NotReplayable("the arguments of the call were not kept")
-    if len(kept) > 1:
-        with contextlib.suppress(NotReplayable):
-            return _rerun_call(found, entry, run, kept[0])
-    return _rerun_call(found, entry, run, kept[-1])
+def _unplaced(found: Finding, handed_over: Sequence["weakref.ref[Any]"]) -> Unplaced:
+    return Unplaced(**{**vars(found), "handed_over": handed_over})
 
 
-def _rerun_call(found: Finding, entry: Entry, run: Record, memory: Memory) -> Finding:
+def _with_note(found: Finding, note: str) -> Finding:
+    return dataclasses.replace(found, note="; ".join(filter(None, [found.note, note])))
+
+
+def _run_again(found: Finding, entry: Entry, run: Record) -> tuple[Finding, bool]:
+    """Try the model's call, then the trainer's function around it. True if the fault came back."""
+    # Under a loss scaler a fault is first explained, and only then found worth raising or not.
+    is_ending = entry.raises and not entry.scaled
+    if not (is_ending if run.program.options.rerun is None else run.program.options.rerun):
+        return found, False
+    calls: list[Any] = [memory for memory in (run.call.invocation, run.step.loss_call) if memory]
+    intact = [memory for memory in calls if memory[0].is_intact()]
+    caveat = "the arguments of the call have been changed or let go since" if calls else None
+    for memory in intact:
+        try:
+            return _with_note(_rerun(found, entry, run, memory), _RAN_AGAIN), True
+        except Exception as error:
+            caveat = why_not(error)
+    found = dataclasses.replace(found, caveat=caveat or found.caveat)
+    return (_with_note(found, _RAN_AGAIN) if intact else found), False
+
+
+def _rerun(found: Finding, entry: Entry, run: Record, memory: Memory) -> Finding:
     kept: Any = memory[0]
     runs = [other for other in entry.around if other.call.invocation is memory]
     trains = memory is run.step.loss_call or any(r.program.trains for r in (run, *runs))
@@ -146,7 +152,7 @@ def _rerun_call(found: Finding, entry: Entry, run: Record, memory: Memory) -> Fi
 
 
 def _is_in_a_graph(found: Finding, entry: Entry) -> bool:
-    """Whether a graph made it, though only eager code made it matter. Both may run that line."""
+    """Whether a graph made the value. Its line alone does not tell: eager code may run it too."""
     for run in (run for run in entry.around if run.forward is None):
         nodes = run.program.gm.graph.nodes
         there = [node for node in nodes if places.place_of(Site(run, node)) == found.place]
@@ -164,110 +170,114 @@ def _is_in_a_graph(found: Finding, entry: Entry) -> bool:
     return False
 
 
-def _stretch_at(entry: Entry, site: Site) -> Stretch | None:
-    run, node = site
-    if run.forward is not None and node in run.program.signature.tangents:
-        if between := links.eager_nodes_after(entry, run.forward):
-            return stretch.of_nodes(between, stretch.held_results())
-        return run.step.stretch or entry.stretch or stretch.from_variables(entry)
-    link = run.links.get(run.program.signature.arguments.get(node, -1))
-    if link is None or link.grad_fn is None:
-        return None
-    if isinstance(link.grad_fn, EagerNode):
-        return run.step.stretch  # type: ignore[no-any-return]
-    held = stretch.held_results()
-    if run.kept is not None:
-        held[link.grad_fn] = run.kept.inputs[run.program.inputs.index(node)]
-    return stretch.of_nodes(eager_nodes(link.grad_fn), held)
-
-
-def _from_stretch(found: Finding, seen: Stretch, site: Site) -> Finding:
-    run = site.run.forward or site.run
-    suspects = _suspects_in(seen, run)
-    ops = list(dict.fromkeys(op for op, _ in suspects))
-    lines: list[Place | None] = list(dict.fromkeys(p for _, found in suspects for p in found))
-    if not lines or len(lines) > _MOST_SUSPECTS:
-        lines = [found.place]
-    rows = [row for row in found.seen if row[0] != "eager"]
-    fields: dict[str, Any] = {"op": None, "place": lines[0], "other_places": lines[1:]}
-    if len(ops) == 1:
-        # Of these, the result may be finite where the slope is not.
-        is_slope = site.run.program.backward and ops[0] in ("sqrt", "pow", "std", "acos", "asin")
-        phases = ["backward"] * is_slope + ["forward"] * (not is_slope or found.kind == "nan")
-        why = ". Or ".join(filter(None, (advice.why(p, ops[0], found.kind, ()) for p in phases)))
-        rows = [row for row in rows if row[0] != "inputs"]  # those are the graph's
-        fields.update(op=ops[0], why=why or found.why, tensor=None, seen=rows)
-    elif ops:
-        fields["seen"] = [("eager", f"one of {', '.join(ops)}"), *rows]
-    if lines != [found.place]:
-        fields.update(module=None, module_type=None)
-    caveat = found.caveat or "that code cannot be run again"
-    return dataclasses.replace(found, caveat=caveat, **fields)
-
-
-def _suspects_in(seen: Stretch, run: Record) -> list[tuple[str, list[Place]]]:
-    """The operators that may have failed, each with the lines where it may be written."""
-    compiled = _compiled_places(run)
-
-    def written(op: str) -> list[mentions.Mention]:
-        return [] if run.program.is_part else mentions.of(op, compiled)
-
-    found = []
-    for index in seen.suspects():
-        op = seen.operations[index].op
-        alike = [i for i, other in enumerate(seen.operations) if other.op == op]
-        lines = written(op)
-        lines = [lines[alike.index(index)]] if len(lines) == len(alike) else lines[::-1]
-        if not lines or seen.operations[index].failed() or any(line.can_fail for line in lines):
-            found.append((op, [line.place for line in lines if line.can_fail]))
-    # A division with no gradient, as that of an advantage by its spread, leaves no node. It fails
-    # more easily than an exponential does.
-    is_shown = any(operation.failed() or operation.op == "div" for operation in seen.operations)
-    if not is_shown and {op for op, _ in found} == {"exp"}:
-        divisions = [line.place for line in written("div") if line.can_fail]
-        found[:0] = [("div", divisions)] if divisions else []
-    return found
-
-
-def _bad_state(found: Finding, state: Iterable[tuple[str, Tensor]]) -> Finding | None:
-    """The first of these weights and buffers that is not finite."""
-    for name, value in state:
-        parts = [] if nn.parameter.is_lazy(value) else dense_parts(value)
-        codes = marks.codes_of(local := parts[0]) if parts else None
-        if codes is not None and (isinstance(value, nn.Parameter) or not marks.is_mask_like(local)):
-            kind: Any = "nan" if codes.max() == marks.NAN else "inf"
-            return Finding(
-                "parameter",
-                kind,
-                module=name.rpartition(".")[0],
-                tensor=name,
-                seen=advice.input_rows([(name, local)]),
-                reached=found.reached,
-                why=advice.why("parameter", None, kind, ()),
-                caveat="it is not finite now, and eager code may read it",
-            )
-    return None
-
-
-def _is_untrained(value: Tensor) -> bool:
-    """A teacher is often left with `requires_grad`. Only for a bad weight is that looked into."""
-    if not value.requires_grad:
-        return True
-    is_bad = type(value) is nn.Parameter and marks.codes_of(value.detach()) is not None
-    return is_bad and value.grad is None and value not in history.optimized
-
-
-def _state_of(roots: Iterable[nn.Module]) -> Iterator[tuple[str, Tensor]]:
-    """Without what the faulty step may have spoilt: the buffers of a layer that trains."""
-    for prefix, module in (pair for root in roots for pair in root.named_modules()):
-        state = [*module.named_parameters(prefix, False), *module.named_buffers(prefix, False)]
-        for name, value in state:
-            if not (module.training and name.endswith(("running_mean", "running_var"))):
-                yield names.plain(name), value
-
-
 def _compiled_places(run: Record) -> set[Place | None]:
     runs = filter(None, (reference() for reference in run.step.records))
     graphs = {other.program.gm for other in (run, *runs)}
     traces = {node.stack_trace or "" for gm in graphs for node in gm.graph.nodes}
     return {places.innermost(places.parse_stack(trace)) for trace in traces} - {None}
+
+
+def _link_at(site: Site) -> Link | None:
+    return site.run.links.get(site.run.program.signature.arguments.get(site.node, -1))
+
+
+def _handed_over(site: Site) -> list["weakref.ref[Any]"]:
+    """The tensor that entered a forward graph, or the record whose gradient came back."""
+    if site.run.forward is not None:
+        return [weakref.ref(site.run.forward)]
+    return [link.tensor] if (link := _link_at(site)) else []
+
+
+def _stretch_at(entry: Entry, site: Site) -> Stretch | None:
+    run, link = site.run, _link_at(site)
+    before_the_loss: Stretch | None = run.step.stretch
+    if run.forward is not None:
+        between = links.eager_nodes_after(entry, run.forward)
+        return stretch.of_nodes(between) if between else before_the_loss
+    if link is None or link.grad_fn is None:
+        return None
+    if isinstance(link.grad_fn, EagerNode):
+        return before_the_loss
+    return stretch.of_nodes(eager_nodes(link.grad_fn))
+
+
+def _with_operator(found: Finding, op: str, site: Site, is_alone: bool) -> Finding:
+    """An operator that is all of the eager code at a graph break was called from that line."""
+    run, link = site.run, _link_at(site)
+    may_be_slope = run.program.backward and op in _STEEP
+    phases = ["backward"] * may_be_slope + ["forward"] * (not may_be_slope or found.kind == "nan")
+    why = ". Or ".join(filter(None, (advice.why(p, op, found.kind, ()) for p in phases)))
+    if run.forward is not None:
+        place = places.innermost(run.forward.program.graph_break)
+    else:
+        place = None if link is None or link.from_caller else run.program.resumed_at
+    return dataclasses.replace(
+        found,
+        op=op,
+        tensor=None,
+        place=place if is_alone else None,
+        why=why or found.why,
+        caveat=found.caveat or "only the autograd nodes of that code were seen",
+    )
+
+
+def _bad_argument(found: Finding, memory: Memory, elsewhere: Container[int] = ()) -> Finding | None:
+    """An argument of the outermost call that holds such a value, unless its id is `elsewhere`."""
+    kept: Any = memory[0] if memory else None
+    if kept is None or not kept.is_intact():
+        return None
+    for name, value in kept.named_tensors():
+        is_data = value.grad_fn is None and id(value) not in elsewhere
+        kind = _kind_in(value) if is_data else None
+        if kind == "nan" or (kind == found.kind and not marks.is_mask_like(value)):
+            return dataclasses.replace(
+                found,
+                phase="input",
+                kind=kind,
+                tensor=name,
+                seen=advice.input_rows([(name, value)]),
+                why=advice.why("input", None, found.kind, ()),
+                caveat="the argument holds it, but its way through eager code was not seen",
+            )
+    return None
+
+
+def _taken_only_from(run: Record) -> set[int]:
+    """What no graph before this one has taken, such as labels, has not come through eager code."""
+    earlier = list(links.runs_before(run))
+    later = (other for ref in run.step.records if (other := ref()) and other not in earlier)
+    return _taken_by(later) - _taken_by(earlier)
+
+
+def _taken_by(runs: Iterable[Record]) -> set[int]:
+    return {id(link.tensor()) for run in runs for link in run.links.values()}
+
+
+def _bad_weight(found: Finding, weights: Iterable[tuple[str, Tensor]]) -> Finding | None:
+    for name, value in weights:
+        if (kind := _kind_in(value)) is not None:
+            return Finding(
+                "parameter",
+                kind,
+                module=name.rpartition(".")[0],
+                tensor=name,
+                seen=advice.input_rows([(name, dense_parts(value)[0])]),
+                reached=found.reached,
+                why=advice.why("parameter", None, kind, ()),
+                caveat="it is not finite now, and eager code may read it",
+                note=found.note,
+            )
+    return None
+
+
+def _weights_of(runs: Iterable[Record]) -> Iterator[tuple[str, Tensor]]:
+    for root in dict.fromkeys(root for run in runs for root in names.roots(run)):
+        for name, weight in root.named_parameters():
+            yield names.plain(name), weight
+
+
+def _kind_in(value: Tensor) -> Any:
+    """Of the worst element on this rank. None if all are finite."""
+    parts = [] if nn.parameter.is_lazy(value) else dense_parts(value)
+    codes = marks.codes_of(parts[0]) if parts else None
+    return None if codes is None else "nan" if codes.max() == marks.NAN else "inf"

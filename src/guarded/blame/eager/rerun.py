@@ -1,23 +1,22 @@
 """Make an outermost call again, eagerly and under a tracer, to see where its value was born.
 
-The run leaves no trace: what it writes is put back, its gradients go nowhere, and it ends before
-any collective.
+The tensors and attributes that it writes are put back, its gradients go nowhere, and it ends before
+any collective. What else the user's code does, such as to take from an iterator, is done twice.
 """
 
 import contextlib
 import dataclasses
+import inspect
 import threading
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from guarded.blame import draws, marks, places
-from guarded.blame.eager.restoring import Counter, Journal
-from guarded.blame.eager.stretch import may_be_a_loss
+from guarded.blame import marks
+from guarded.blame.eager.restoring import Journal
 from guarded.blame.finding import Finding
 from guarded.blame.marks import Mark
 from guarded.blame.replay import NotReplayable
@@ -31,27 +30,46 @@ from guarded.compiler.dispatch import Callers, dense_parts
 from guarded.compiler.private import pytree
 from guarded.passes.graphs import written_arguments
 from guarded.passes.operators import HIDE_A_NAN, name_of
-from guarded.records.memory import Invocation
-from guarded.records.outputs import tensors_of_result
+from guarded.records.ends import End, is_fault
+from guarded.records.memory import Kept
+from guarded.records.outputs import tensors_in, tensors_of_result
 
 _thread = threading.local()
 
 
-class StaysFinite(NotReplayable):
-    """The call has run again, and nothing in it went wrong."""
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Invocation(Kept):
+    """An outermost call with eager code in it. `held` has the tensors among its arguments."""
+
+    target: Any  # the module or function; None once the arguments have been let go
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    versions: list[int]  # of those tensors
+    inference: bool  # it ran under `inference_mode`
+    autocast: tuple[str, torch.dtype] | None
+    owner: Any = None  # an object that is no module, and in whose attributes the call keeps notes
+
+    def is_intact(self) -> bool:
+        return self.target is not None and versions_of(self.held) == self.versions
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor among the arguments, with the name of the argument that holds it."""
+        function, module = self.target, targets.module_behind(self.target)
+        is_method = inspect.ismethod(function) and not function.__name__.startswith("_")
+        if module is not None and not is_method:
+            function = frames.uncompiled(module).forward
+        try:
+            given = inspect.signature(function).bind_partial(*self.args, **self.kwargs).arguments
+        except (TypeError, ValueError):  # a builtin, or a call that a hook will change
+            given = {"args": self.args, **self.kwargs}
+        return ((name, value) for name in given for value in tensors_in([given[name]]))
+
+    def let_go(self) -> None:
+        self.target, self.args, self.kwargs, self.held = None, (), {}, []
 
 
-class _AtCollective(NotReplayable):
-    """The call would go on with one."""
-
-    def losses(self) -> list[Tensor]:
-        """The scalars with a history that the interrupted code held, the newest first."""
-        callers = (frame for frame, _ in traceback.walk_tb(self.__traceback__))
-        users = (frame for frame in callers if places.is_user_file(frame.f_code.co_filename))
-        held = (value for frame in users for value in frames.variables_of(frame).values())
-        return sorted(
-            filter(may_be_a_loss, held), key=lambda value: -dispatch.node_number(value.grad_fn)
-        )
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    return [private.version_of(value) for value in tensors if not value.is_inference()]
 
 
 def is_running() -> bool:
@@ -64,97 +82,88 @@ def find(kept: Invocation, trains: bool, tangents: Sequence[Tensor], reached: st
 
     `tangents` are gradients that came back to the call's results, where they are known.
     """
-    now = [private.version_of(value) for value in kept.held if not value.is_inference()]
-    if kept.target is None or now != kept.versions:
-        raise NotReplayable("the arguments of the call have been changed or let go since")
 
-    def attempts() -> Finding:
+    def attempt() -> Finding:
         _thread.runs = True
-        first = _Run(kept, trains, tangents, reached)
-        found = first.find(())
-        # The first run may have spoilt a buffer that it updates. Does it fail with a clean one too?
-        if first.spoilt:
-            found = _Run(kept, trains, tangents, reached).find(first.spoilt) or found
-        elif first.counters:  # which the faulty step has moved on too
-            earlier = None
-            with contextlib.suppress(Exception):  # one that has wrapped around is set back wrongly
-                earlier = _Run(kept, trains, tangents, reached).find((), first.counters)
-            if _rows_of(earlier) != _rows_of(found) and (either := earlier or found):
-                found = _unsure(either, "depends on a counter that it changes")
-        if found is None:
-            raise StaysFinite("a second, eager run of the call stayed finite")
-        return found
+        return _Run(kept, trains, tangents).find(reached)
 
-    return apart(attempts)
+    return apart(attempt)
 
 
 class _Run(ModelTracer):
     keeps_culprits = True
 
-    def __init__(
-        self, kept: Invocation, trains: bool, tangents: Sequence[Tensor], reached: str
-    ) -> None:
+    def __init__(self, kept: Invocation, trains: bool, tangents: Sequence[Tensor]) -> None:
         super().__init__()
-        self.kept, self.trains, self.tangents, self.reached = kept, trains, tangents, reached
+        self.kept, self.trains, self.tangents = kept, trains, tangents
         self.journal, self.thread = Journal(), threading.get_ident()
         self.buffers: dict[tuple[nn.Module, str], Tensor] = {}  # of the modules that it has called
-        self.spoilt: list[Tensor] = []  # buffers that it updates, and that were not finite before
+        self.bad_buffers: set[int] = set()  # the ids of those that were not finite before it
         self.hidden: list[Mark] = []  # values that were turned into integers
-        self.were_bad: set[tuple[nn.Module, str]] = set()  # of the buffers
         self.has_drawn = False
-        self.counters: list[Counter] = []  # that the call has moved on
+        # Other threads may draw from torch's generators, so this run draws from copies of its own.
+        self.generators = {
+            device: torch.Generator(device).set_state(state)
+            for device, state in (kept.random_states or {}).items()
+        }
 
-    def find(self, to_clean: Sequence[Tensor], counters: Sequence[Counter] = ()) -> Finding | None:
+    def find(self, reached: str) -> Finding:
         kept, target = self.kept, self.kept.target
         target = frames.uncompiled(target) if isinstance(target, nn.Module) else target
         with self.journal, self._as_it_was():
-            self.journal.set_back(counters)
-            for buffer in to_clean:
-                self.journal.note_tensor(buffer)
-                buffer.detach().nan_to_num_(0.0, 0.0, 0.0)
-            self.journal.written.clear()
             changes_arguments = self.journal.note_object((kept.args, kept.kwargs))
-            args, kwargs = kept.args, kept.kwargs
             if (module := targets.module_behind(target)) is not None:
                 self._enter(frames.uncompiled(module))
-            label_arguments(self.ledger, module or target, args, kwargs)
+            label_arguments(self.ledger, module or target, kept.args, kept.kwargs)
             self.journal.note_containers_of(kept.owner)
-            try:
-                with self:
-                    result = target(*args, **kwargs)
-            except _AtCollective as stop:  # trainers gather their metrics once they have the loss
-                if (mark := next(self._faults(stop.losses()), None)) is None:
-                    raise
-                found = report.fault_behind(mark, self.reached, self.ledger.epoch)
-                return dataclasses.replace(found, exact=False, caveat=f"{stop}, and ended there")
-            self.counters = self.journal.counters()
+            with self:
+                result = target(*kept.args, **kept.kwargs)
             mark = next(self._faults(tensors_of_result(result)), None)
             if mark is None:
-                return None
-            found = report.fault_behind(mark, self.reached, self.ledger.epoch)
-            if changes_arguments():
-                return _unsure(found, "changes its arguments")
-            return _unsure(found, "draws from a generator") if self.journal.has_drawn() else found
+                raise NotReplayable("a second, eager run of the call stayed finite")
+            found = report.fault_behind(mark, reached, self.ledger.epoch)
+            if found.phase == "parameter" and found.tensor in self._updated_buffers():
+                raise NotReplayable(f"the faulty step itself may have spoilt `{found.tensor}`")
+            if not changes_arguments():
+                return found
+        caveat = "the call changes its arguments, so a second run of it may differ"
+        seen = [row for row in found.seen if row[0] != "inputs"]
+        return dataclasses.replace(found, exact=False, caveat=caveat, seen=seen)
 
     def before(self, op: Any, args: Sequence[Any], callers: Callers) -> None:
         if getattr(op, "namespace", None) in (*private.COLLECTIVE_NAMESPACES, "guarded"):
-            raise _AtCollective(f"a second run of the call would repeat `{op}`")
+            raise NotReplayable(f"a second run of the call would repeat `{op}`")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with dispatch.unobserved():
             for value in pytree.tree_leaves(written_arguments(op, args, kwargs)):
-                if isinstance(value, Tensor) and not all(
-                    map(self.ledger.has_made, dense_parts(value))
-                ):
-                    self.journal.note_tensor(value)
-            if (generator := kwargs.get("generator")) is not None:
-                self.journal.note_generator(generator)
+                if isinstance(value, Tensor):
+                    self._before_writing(value)
+        if _draws(op, args, kwargs):
+            self.has_drawn = True
+            op, kwargs = self._with_own_generator(op, args, kwargs)
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        self.has_drawn |= _draws(op, args, kwargs)
         if not self.trains and name_of(op) in HIDE_A_NAN and _has_integers(result):
             self.hidden += self._marks(args[:1])
         return result
+
+    def _before_writing(self, value: Tensor) -> None:
+        if not all(map(self.ledger.has_made, dense_parts(value))):
+            self.journal.note_tensor(value)
+        # The faulty step has updated this buffer too. Its NaN would hide the cause in this run.
+        if id(value) in self.bad_buffers:
+            self.bad_buffers.remove(id(value))
+            value.detach().nan_to_num_(0.0, 0.0, 0.0)
+
+    def _with_own_generator(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """An operator that takes no generator draws new numbers from torch's."""
+        like = next((value for value in args if isinstance(value, Tensor)), None)
+        device = kwargs.get("device") or (torch.device("cpu") if like is None else like.device)
+        own, variant = self.generators.get(device), _taking_a_generator(op)
+        if own is None or variant is None or kwargs.get("generator") is not None:
+            return op, kwargs
+        return variant, {**kwargs, "generator": own}
 
     def revise(self, event: Event, kind: str) -> None:
         event.in_forward = True
@@ -163,26 +172,35 @@ class _Run(ModelTracer):
 
     def _faults(self, results: list[Tensor]) -> Iterator[Mark]:
         """The values that would be faults, the surest first."""
-        trained = [value for value in results if value.requires_grad]
-        losses = [value for value in trained if value.numel() == 1]
-        updated = self._updated_buffers()
-        yield from self._marks(losses)
-        yield from self._marks(() if trained else results, marks.NAN)
-        yield from self._marks(updated)
-        yield from (mark for mark in reversed(self.hidden) if mark.kind == "nan")
-        if trained:
-            yield from self._marks(self._gradients(losses or trained))
-        # A loss outside the call may have met one of these.
-        yield from self._marks(trained, marks.NAN)
-        for mark in (*self._marks(trained or results), *reversed(self.hidden)):
-            if not getattr(marks.find_birth(mark, writers).mark.site, "literal", True):
+        passed_on = []
+        for end, mark in self._ends(results):
+            if is_fault(end, mark.kind):
+                yield mark
+            passed_on.append((end, mark))
+        for end, mark in passed_on:
+            origin = marks.find_birth(mark, writers).mark.site
+            if is_fault(end, mark.kind, overflowed=not getattr(origin, "literal", True)):
                 yield mark
 
-    def _marks(self, values: Sequence[Tensor | None], least: int = marks.INF) -> Iterator[Mark]:
+    def _ends(self, results: list[Tensor]) -> Iterator[tuple[End, Mark]]:
+        """Each non-finite value that has reached an end. The backward runs only if it is needed."""
+        trained = [value for value in results if value.requires_grad]
+        losses = [value for value in trained if value.numel() == 1]
+        yield from ((End.LOSS, mark) for mark in self._marks(losses))
+        yield from ((End.RESULT, mark) for mark in self._marks(() if trained else results))
+        yield from ((End.BUFFER, mark) for mark in self._marks(self._updated_buffers().values()))
+        yield from ((End.RESULT, mark) for mark in reversed(self.hidden))
+        if trained:
+            gradients = self._gradients(losses or trained)
+            yield from ((End.GRADIENT, mark) for mark in self._marks(gradients))
+        # A loss outside the call may have met one of these.
+        yield from ((End.RESULT, mark) for mark in self._marks(trained))
+
+    def _marks(self, values: Iterable[Tensor | None]) -> Iterator[Mark]:
         for dense in (part for value in values if value is not None for part in dense_parts(value)):
             with dispatch.unobserved():
                 mark = self.read(dense, Callers([]))
-            if mark is not None and mark.codes.max() >= least:
+            if mark is not None:
                 yield mark
 
     def _gradients(self, results: list[Tensor]) -> Sequence[Tensor | None]:
@@ -200,16 +218,16 @@ class _Run(ModelTracer):
         with self, engine.without_autocast():
             return torch.autograd.grad(results, wanted, seeds, allow_unused=True)
 
-    def _updated_buffers(self) -> list[Tensor]:
-        updated = []
+    def _updated_buffers(self) -> dict[str, Tensor]:
+        updated = {}
         for (module, name), before in self.buffers.items():
             now = private.buffers_of(module).get(name)
             keys = (private.storage_key(dense) for dense in dense_parts(before))
-            if now is not None and (now is not before or not self.journal.written.isdisjoint(keys)):
-                # A buffer that is replaced may be a mask.
-                if now.is_floating_point() and (now is before or not marks.is_mask_like(now)):
-                    updated.append(now)
-                self.spoilt += [before] if (module, name) in self.were_bad else []
+            if now is None or (now is before and self.journal.written.isdisjoint(keys)):
+                continue
+            # A buffer that is replaced may be a mask.
+            if now.is_floating_point() and (now is before or not marks.is_mask_like(now)):
+                updated[f"{self.names.of(module)}.{name}".lstrip(".")] = now
         return updated
 
     def _enter(self, module: nn.Module, *_: Any) -> None:
@@ -224,22 +242,20 @@ class _Run(ModelTracer):
                 self.names.learn(module)
             self.journal.note_object(module)
             for name, buffer in module.named_buffers(recurse=False):
-                if self.buffers.setdefault((module, name), buffer) is buffer and (
-                    marks.codes_of(buffer) is not None
-                ):
-                    self.were_bad.add((module, name))
+                if (module, name) not in self.buffers:
+                    self.buffers[module, name] = buffer
+                    self.bad_buffers |= set() if marks.codes_of(buffer) is None else {id(buffer)}
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
-        states = self.kept.random_states or {}
+        devices = {*self.generators, *(value.device for value in self.kept.held)}
         with contextlib.ExitStack() as stack:
             stack.enter_context(compilation_off())
-            stack.enter_context(draws.rewound(states))
             stack.enter_context(torch.inference_mode(self.kept.inference))
             stack.enter_context(torch.set_grad_enabled(self.trains))
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._enter))
-            for device in states:
-                if device.type != "cpu":
+            for device in devices:  # a new thread starts on the first of each type
+                if device.type in ("cuda", "xpu"):
                     stack.enter_context(torch.get_device_module(device).device(device))
             if self.kept.autocast is not None:
                 stack.enter_context(torch.autocast(*self.kept.autocast, cache_enabled=False))
@@ -247,16 +263,6 @@ class _Run(ModelTracer):
             CheckpointFunction.apply = _without_checkpoint  # type: ignore[method-assign]
             stack.callback(delattr, CheckpointFunction, "apply")
             yield
-
-
-def _unsure(found: Finding, reason: str) -> Finding:
-    caveat = f"the call {reason}, so a second run of it may differ"
-    seen = [row for row in found.seen if row[0] != "inputs"]
-    return dataclasses.replace(found, exact=False, caveat=caveat, seen=seen)
-
-
-def _rows_of(found: Finding | None) -> object:
-    return found and (found.op, found.place, list(found.seen))
 
 
 def _has_integers(result: Any) -> bool:
@@ -268,6 +274,18 @@ def _has_integers(result: Any) -> bool:
 
 def _without_checkpoint(function: Any, preserves_random_state: bool, *args: Any) -> Any:
     return function(*args)
+
+
+def _taking_a_generator(op: Any) -> Any:
+    """The overload of an operator that has the same arguments, and a generator."""
+
+    def arguments(overload: Any) -> list[str]:
+        return [f"{a.name}: {a.type}" for a in private.schema_of(overload).arguments]
+
+    generator = "generator: Optional[Generator]"
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    wanted = {*arguments(op), generator}
+    return next((overload for overload in overloads if set(arguments(overload)) == wanted), None)
 
 
 def _draws(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

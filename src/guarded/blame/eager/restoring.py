@@ -1,12 +1,13 @@
-"""Undo what a second run of the user's code changes."""
+"""Undo what a second run of the user's code does to tensors and attributes.
+
+Random streams are left alone: another thread may have drawn from them meanwhile, and would draw the
+same numbers again.
+"""
 
 import contextlib
-import pickle
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,8 +18,6 @@ _DEEPEST = 4  # objects within the attributes of a module or an argument
 _LONGEST = 10_000  # a longer container is data, such as a vocabulary
 _SHARED = ("builtins", "logging", "threading", "queue", "concurrent", "guarded", "torch")
 
-Counter = tuple[dict[Any, Any], Any, int]  # where it is held, its key, and a value
-
 
 class Journal(contextlib.ExitStack):
     """Notes things before they change, and puts them back when it is left."""
@@ -27,11 +26,7 @@ class Journal(contextlib.ExitStack):
         super().__init__()
         self._seen: dict[int, Any] = {}
         self._changes: list[Callable[[], bool]] = []
-        self._numbers: list[tuple[dict[Any, Any], Any, int]] = []
-        self._streams: list[tuple[Any, bytes]] = []
         self.written: set[int] = set()  # keys of storages
-        self.callback(random.setstate, random.getstate())
-        self.callback(np.random.set_state, np.random.get_state())
 
     def note_tensor(self, value: Tensor) -> None:
         """It is about to be written. Autograd must not see that either, if it has saved it."""
@@ -40,31 +35,12 @@ class Journal(contextlib.ExitStack):
             version = None if dense.is_inference() else private.version_of(dense)
             self.callback(_put_back, dense, dense.clone(), version)
 
-    def note_generator(self, generator: torch.Generator) -> None:
-        self.callback(generator.set_state, generator.get_state())
-
-    def note_object(self, value: Any, depth: int = 0) -> Callable[[], bool]:
+    def note_object(self, value: Any) -> Callable[[], bool]:
         """Its attributes or items, and theirs. Returns a test of whether they have changed."""
         start = len(self._changes)
-        self._note(value, depth)
+        self._note(value, 0)
         changes = self._changes[start:]
         return lambda: any(has_changed() for has_changed in changes)
-
-    def counters(self) -> list[Counter]:
-        """The integers that have changed, each with its value from one such change earlier."""
-        found = ((owner, key, old, owner.get(key)) for owner, key, old in self._numbers)
-        return [
-            (o, key, 2 * old - new) for o, key, old, new in found if type(new) is int and new != old
-        ]
-
-    def has_drawn(self) -> bool:
-        """From a generator of Python's or NumPy's that a noted object holds."""
-        return any(pickle.dumps(stream.__getstate__()) != state for stream, state in self._streams)
-
-    def set_back(self, counters: Iterable[Counter]) -> None:
-        for owner, key, value in counters:
-            self.callback(owner.__setitem__, key, owner.get(key))
-            owner[key] = value
 
     def note_containers_of(self, owner: Any) -> None:
         """Its attributes and their lists and dicts. Its other objects may serve other threads."""
@@ -84,8 +60,6 @@ class Journal(contextlib.ExitStack):
             elif type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided:
                 # No operator tells of `value.data = ...`.
                 self.callback(_point_back, value, value.data)
-        elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
-            self._note_stream(value)
         elif isinstance(value, tuple):
             inside = list(value)
         elif type(value) is list or isinstance(value, dict):
@@ -95,13 +69,6 @@ class Journal(contextlib.ExitStack):
         for item in inside:
             if not isinstance(item, nn.Module):  # each is noted when it is called
                 self._note(item, depth + 1)
-
-    def _note_stream(self, stream: Any) -> None:
-        if isinstance(stream, np.random.Generator):
-            stream = stream.bit_generator
-        if not isinstance(stream, random.SystemRandom):  # which has no state
-            self._streams.append((stream, pickle.dumps(state := stream.__getstate__())))
-            self.callback(stream.__setstate__, state)
 
     def _note_container(self, container: Any) -> list[Any]:
         if len(container) > _LONGEST:
@@ -120,7 +87,6 @@ class Journal(contextlib.ExitStack):
 
         before, items = contents(), list(container.items()) if isinstance(container, dict) else []
         self._changes.append(has_changed)
-        self._numbers += [(container, key, item) for key, item in items if type(item) is int]
         self.callback(put_back)
         return before
 
