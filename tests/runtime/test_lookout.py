@@ -162,9 +162,26 @@ def test_the_second_report_has_the_operator_and_line(loss_of, op):
     assert_true_then_exact(Loop(loss_of).run(), op)
 
 
+@pytest.mark.parametrize("rows", [2**12, 2**17])
 @pytest.mark.parametrize(("loss_of", "op"), ANY_SIZE)
-def test_so_it_has_for_tensors_too_large_to_copy(loss_of, op):
-    assert_true_then_exact(Loop(loss_of, rows=4096).run(), op)
+def test_so_it_has_for_tensors_too_large_to_copy(loss_of, op, rows):
+    assert_true_then_exact(Loop(loss_of, rows=rows).run(), op)
+
+
+def test_two_births_in_a_large_tensor_leave_the_report_inexact():
+    def loss_of(out, gate):
+        missing = FUTURE.repeat(len(out) // 4, 1)
+        error = (-missing.float()).sqrt() - out * (2 * gate.flip(1) - 1).log()
+        return error.masked_fill(missing, 0).sum()
+
+    assert [fault.exact for fault in Loop(loss_of, rows=2**12).run()] == [False, False]
+
+
+def test_the_fault_file_of_a_second_report_replays(tmp_path):
+    call, zeros = compiled(nn.Linear(4, 4), fault_dir=tmp_path), torch.zeros(4, 4)
+    for _ in range(2):
+        fault_of(lambda: without_gradients(call(zeros), zeros).backward())
+    assert guarded.load_fault(max(tmp_path.iterdir())).replay().op == "div"
 
 
 @pytest.mark.parametrize(("loss_of", "op"), ANY_SIZE[:4])

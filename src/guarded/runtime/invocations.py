@@ -22,7 +22,7 @@ from guarded.records.memory import charge, generator_of
 from guarded.records.outputs import tensors_in
 from guarded.records.program import Program
 from guarded.records.record import Call
-from guarded.runtime import calls, steps
+from guarded.runtime import calls, pending, steps
 
 _MOST_AWAITING = 8
 
@@ -101,7 +101,12 @@ def _invocation(target: Any, args: Any, kwargs: Any, autocast: Any) -> Invocatio
 
 
 def _may_run_again(options: Options) -> bool:
-    return options.on_fault in (None, "raise") if options.rerun is None else options.rerun
+    """By default only before a raise, and a protected optimizer skips a step in place of that."""
+    if options.rerun is not None:
+        return options.rerun
+    if options.on_fault is None and (owners := pending.live_owners()):
+        return any(owner.raises for owner in owners)
+    return options.on_fault in (None, "raise")
 
 
 def _random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:

@@ -55,14 +55,16 @@ class _Notebook:
 
     watch: "weakref.ref[_Watch]"
     pages: list[Page] = dataclasses.field(default_factory=list)
-    gradients: list[tuple["weakref.ref[Any]", Extent]] = dataclasses.field(default_factory=list)
+    gradients: list[notes.Handed] = dataclasses.field(default_factory=list)
     root: "weakref.ref[nn.Module] | None" = None
 
     def __call__(self, found: Finding) -> Finding:
         if not isinstance(found, Unplaced):
             return found
         with plain_eager():
-            answer = notes.explain(found, self.pages, self.gradients, names.models(self.root))
+            answer = notes.MarkedPages(self.pages, names.models(self.root)).explain(
+                found, self.gradients
+            )
         if answer is not None and (watch := self.watch()) is not None:
             watch.last_step = watch.steps_done() + _STEPS_AFTER_AN_ANSWER
         return answer or found
