@@ -151,7 +151,7 @@ def test_dynamic_shapes_replay(tmp_path):
 def test_the_replay_draws_the_same_dropout_mask(tmp_path, inner):
     def dropped_log(x):
         dropped = F.dropout(x, 0.5)
-        return dropped.log().sum(), dropped
+        return dropped.log().sum(), dropped.detach()
 
     run, results = compiled(dropped_log, inner, fault_dir=tmp_path), []
     saved = saved_and_replayed(

@@ -18,7 +18,6 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as selec
 
 import guarded
 from guarded.health import sampling, weights
-from guarded.optim import explaining
 from guarded.testing import held_back
 
 
@@ -318,13 +317,12 @@ def test_a_step_works_out_no_figure_until_metrics_are_asked_for(monkeypatch):
     optimizer = guarded.protect(torch.optim.SGD(model.parameters()), model=model)
     for _ in range(4):  # past the early samples
         step(forward, optimizer, torch.ones(2))
-    mean_loss, by_module = mock.Mock(wraps=explaining.mean_loss), mock.Mock(wraps=weights.by_module)
-    monkeypatch.setattr(explaining, "mean_loss", mean_loss)
+    by_module = mock.Mock(wraps=weights.by_module)
     monkeypatch.setattr(weights, "by_module", by_module)
     loss = step(forward, optimizer, torch.ones(2))
-    assert (mean_loss.call_count, by_module.call_count) == (0, 0)
+    assert by_module.call_count == 0
     assert optimizer.metrics()["loss"] == loss.item()
-    assert (mean_loss.call_count, by_module.call_count) == (1, 1)
+    assert by_module.call_count == 1
 
 
 def test_nothing_of_a_step_is_kept_for_metrics_after_the_next():

@@ -55,7 +55,9 @@ def test_pickled_objects():
         inner="aot_eager", level="ops", ignore="teacher", on_fault="raise"
     )
     assert_resumes(saved["model"], saved["optimizer"])
-    assert saved["optimizer"].last_fault.module == "2"  # which is still watched
+    with torch.no_grad():
+        watched = saved["model"][2]
+        assert fault_of(lambda: watched(batch() * math.nan)).module_type == "Linear"
     assert (
         fault_of(lambda: torch.compile(torch.log, backend=saved["backend"])(-batch())).op == "log"
     )

@@ -104,3 +104,13 @@ def test_a_probed_loss_takes_the_place_of_a_term_of_it():
     loss.backward()
     optimizer.step()
     assert optimizer.metrics()["loss"] == pytest.approx(loss.item())
+
+
+def test_a_traced_graph_has_the_same_losses(delivery):
+    def both(x, term):
+        return x.sum() + term, x.square().sum()
+
+    checked, x = guarded.instrument(torch.fx.symbolic_trace(both)), torch.ones(2).requires_grad_()
+    checked(x, torch.tensor(math.nan))[1].backward()
+    guarded.check()
+    assert fault_of(lambda: checked(x, torch.tensor(math.inf))[0].backward()).kind == "inf"

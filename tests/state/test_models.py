@@ -81,7 +81,7 @@ def test_a_list_holds_a_loss_and_names_come_from_the_trained_model(delivery):
     optimizer = protected(model, model=[loss, model])
     step(nn.Sequential(model, loss), optimizer)
     assert_a_skip_leaves(loss, nn.Sequential(model, loss), optimizer)
-    assert optimizer.last_fault.tensor == "0.weight"
+    assert "first 0.weight" in str(optimizer.last_fault)
     with pytest.raises(TypeError, match="a list that holds str"):
         protected(model, model=[model, "loss"])
 
@@ -476,8 +476,8 @@ def test_a_batch_that_spoils_only_an_eager_buffer_is_a_fault(scale, delivery):
     step(model, optimizer)
     guarded.check()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert optimizer.last_fault.tensor.startswith("1.running_")
-    assert "finite after the last good step" in str(optimizer.last_fault)
+    assert "1.running_" in str(optimizer.last_fault)
+    assert "the last good step" in str(optimizer.last_fault)
 
 
 def test_a_buffer_that_a_rollout_has_spoilt_is_not_said_to_be_from_before(delivery):

@@ -5,7 +5,6 @@ serving, and when a call with graph breaks ends, can only be read from the Pytho
 """
 
 import functools
-import inspect
 import itertools
 import sys
 import threading
@@ -148,16 +147,6 @@ def stepping_engine() -> Any:
 def calling_module() -> str:
     """The name of the Python module whose code has called the caller."""
     return str(sys._getframe(2).f_globals.get("__name__", ""))
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    """A copy. Before Python 3.13 the frame would keep one too, and with it every tensor."""
-    variables, code = dict(snapshot := frame.f_locals), frame.f_code
-    is_unshared = sys.getrefcount(snapshot) <= 3  # the user may have called `locals()`
-    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and is_unshared:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            snapshot.pop(name, None)
-    return variables
 
 
 def module_of(frame: FrameType) -> torch.nn.Module:

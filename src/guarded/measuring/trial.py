@@ -4,10 +4,12 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import random
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -44,6 +46,8 @@ class Trial:
     def left_as_it_is(self) -> Iterator[None]:
         """Restores the original, which a closure such as the loss can reach even from a copy."""
         with Journal() as journal:
+            journal.callback(random.setstate, random.getstate())
+            journal.callback(np.random.set_state, np.random.get_state())
             for module in self.model.modules():
                 journal.note_object(module)
             for buffer in filter(_can_be_written, self.model.buffers()):

@@ -64,31 +64,38 @@ class EagerCalls:
             self._hooks["forward"] = nn.modules.module.register_module_forward_pre_hook(hook)
 
     def _before_forward(self, module: nn.Module, _: Any) -> None:
-        if id(module) in self._inner or engine.in_backward() or _is_traced():
+        if id(module) in self._inner or engine.in_backward():
             return
         root, args, kwargs = frames.outermost_module_call()
         if module is not root:
             self._inner.add(id(module))
-            return
-        if self._holdings.ids.isdisjoint(map(id, root.parameters())):
-            return
-        data = _data_among(frames.uncompiled(root), args, kwargs)
-        self._latest = {name: weakref.ref(value) for name, value in data.items()}
-        if torch.is_grad_enabled():
-            given = [v for v in tensors_in([*args, *kwargs.values()]) if not v.is_nested]
-            self._note(Seen([value.shape for value in given], _peaks(data)))
+        elif self.note(root, args, kwargs):
+            self._await_backward()
 
-    def _note(self, call: Seen) -> None:
-        """The hook comes off until the backward, after which another micro-batch may come."""
+    def note(self, model: nn.Module, args: Any, kwargs: Any) -> bool:
+        """Returns whether the call may be part of the next step."""
+        if self._holdings.ids.isdisjoint(map(id, model.parameters())) or _is_traced():
+            return False
+        data = _data_among(frames.uncompiled(model), args, kwargs)
+        self._latest = {name: weakref.ref(value) for name, value in data.items()}
+        if not torch.is_grad_enabled():
+            return False
+        given = [value for value in tensors_in([*args, *kwargs.values()]) if not value.is_nested]
+        accumulates = (weight := self._first_weight()) is not None and weight.grad is not None
+        earlier = self._seen[-_MOST_CALLS:] if accumulates else []
+        self._seen = [*earlier, Seen([value.shape for value in given], _peaks(data))]
+        return True
+
+    def _await_backward(self) -> None:
+        """The hook comes off until then, and goes on again for the next micro-batch."""
         if (handle := self._hooks.pop("forward", None)) is not None:
             handle.remove()
-        trained = (p for p in self._holdings.parameters if p.requires_grad and p.is_leaf)
-        weight = next(trained, None)
-        accumulates = weight is not None and weight.grad is not None
-        self._seen = [*self._seen[-_MOST_CALLS:], call] if accumulates else [call]
-        if "backward" not in self._hooks and weight is not None:
+        if "backward" not in self._hooks and (weight := self._first_weight()) is not None:
             hook = functools.partial(_call_weakly, weakref.WeakMethod(self._await_forward))
             self._hooks["backward"] = weight.register_post_accumulate_grad_hook(hook)
+
+    def _first_weight(self) -> Tensor | None:
+        return next((p for p in self._holdings.parameters if p.requires_grad and p.is_leaf), None)
 
 
 def bad_input(calls: Sequence[Seen], healthy: Sequence[Seen]) -> tuple[int, Finding] | None:

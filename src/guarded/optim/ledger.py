@@ -56,6 +56,7 @@ class Ledger:
         self.holdings.refresh()
         self.open_step = OpenStep(self.holdings, self)
         self.decider = Decider(self.holdings, members, settings.spikes)
+        self.eager_calls = self.decider.eager_calls
         self.keeper, self.search = Keeper(self.holdings, settings), hazards.Search()
         self.last_fault: Fault | None = None
         self.is_in_use = True  # False from `reset` until its next step
@@ -175,7 +176,7 @@ class Ledger:
             self.open_step.lift_futile_claims()
 
     def nan_behind_an_error(self) -> Fault | None:
-        found = arguments.bad_input([self.decider.eager_calls.latest()], self._healthy)
+        found = arguments.bad_input([self.eager_calls.latest()], self._healthy)
         finding = found[1] if found else self.search.first(self._members, [], self._names)
         return None if finding is None else describe(finding, self.count.total)
 

@@ -44,8 +44,7 @@ class Entry:
     is_optimized = False  # some optimizer holds weights of its model
     raises = False  # its fault is about to be raised, so the user's code does not go on
     culprit: Any = None  # for a fault file, if no graph holds the fault
-    has_lost_eager_code = False
-    feeds_back = False
+    has_lost_eager_code = False  # its fault was born in some, which only a watch can place
 
     def __init__(
         self,

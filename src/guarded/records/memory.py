@@ -79,18 +79,6 @@ class Kept:
         return True
 
 
-class Invocation(Kept):
-    """An outermost call with eager code in it. `held` has the tensors among its arguments."""
-
-    target: Any  # the module or function; None once the arguments have been let go
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    versions: list[int]  # of those tensors
-    inference: bool  # it ran under `inference_mode`
-    autocast: tuple[str, torch.dtype] | None
-    owner: Any = None  # an object that is no module, and in whose attributes the call keeps notes
-
-
 Memory = list[Kept]  # holds one, until that is let go
 
 

@@ -87,7 +87,6 @@ class Program:
         self.random_devices = _random_devices(self.gm)
         devices = dict.fromkeys([torch.device("cpu"), *(v.device for v in _tensors(self.inputs))])
         self.devices = [device for device in devices if device.type in ("cpu", "cuda", "xpu")]
-        self.generators: dict[torch.device, torch.Generator] = {}  # theirs, once asked for
         self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])
         self.activations = [
             i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state

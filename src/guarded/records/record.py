@@ -113,7 +113,7 @@ class Record:
 
     # What is learnt after the run. Results are numbered as in the program's signature.
     outputs = cast(Sequence["weakref.ref[Tensor] | None"], ())
-    losses = cast(Sequence[int], ())
+    losses = cast(tuple[int, ...], ())
     finals = cast(Sequence[int], ())  # the results that count if no backward follows
     numbers = cast(Mapping[Any, int], {})  # those with one element, by their autograd edges
     trained_on = cast(int | None, None)  # the loss that a backward has started from

@@ -126,6 +126,8 @@ def submit(whole: Backward) -> Entry:
     if whole.weight is not None:
         runtime.fresh_starts += not whole.accumulates
         runtime.ended.append((call.step.number, call.root, id(whole.weight), runtime.fresh_starts))
+    for kept in call.invocation:
+        kept.went_back = True
     if (call.invocation or call.step.loss_call) and not call.step.suspicious:
         # Last, since the inputs of the graphs are worth more.
         charge(options.replay_bytes, call.step, call.invocation, call.step.loss_call)

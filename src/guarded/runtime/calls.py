@@ -7,7 +7,7 @@ from typing import Any
 
 from guarded.blame.eager import rerun
 from guarded.blame.replay import NotReplayable
-from guarded.compiler import engine, frames
+from guarded.compiler import dispatch, engine, frames, targets
 from guarded.records import verdict
 from guarded.records.entry import Entry
 from guarded.records.outputs import tensors_in
@@ -55,7 +55,7 @@ def new_record(program: Program, arguments: list[Any]) -> Record:
     binding = bindings.find(program, call, module, arguments)
     call.graphs += 1
     if call.invocation is NOTHING_KEPT and (program.is_part or root is not module):
-        invocations.keep(call, variables, program, program.autocast)
+        invocations.keep(call, variables, program)
     return Record(program, call, None, [], None, arguments, module, binding)
 
 
@@ -128,7 +128,7 @@ def _end_compiled_call() -> None:
         return
     frame = frames.calling_frame()
     if call is None and frames.has_hook(frame, END_OF_CALL):
-        unguarded.expectations().after_call_with_no_graph(frame)
+        _after_call_with_no_graph(frame)
     if call is None or call.frame is not frame:
         return
     error = sys.exc_info()[1]
@@ -151,6 +151,18 @@ def _end_compiled_call() -> None:
         # The late verdicts of all the blocks of a model go together, at the next safe point.
         if last.module is call.root or verdict.reads_at_once(last.program.devices[-1]):
             pending.safe_point(call.step.thread, just_ended=call.step)
+
+
+def _after_call_with_no_graph(frame: Any) -> None:
+    """Only its arguments can tell anything about a later fault."""
+    unguarded.expectations().after_call_with_no_graph(frame)
+    if engine.in_backward() or rerun.is_running():
+        return
+    target, args, kwargs = dispatch.call_in(frame)
+    invocations.keep_without_graph(target, args, kwargs)
+    if (module := targets.module_behind(target)) is not None:
+        for owner in core.runtime.live_owners():
+            owner.eager_calls.note(module, args, kwargs)
 
 
 END_OF_CALL = frames.at_end_of_calls(_end_compiled_call)

@@ -92,5 +92,5 @@ def reset() -> None:
     for owner in core.runtime.live_owners():
         owner.forget()
     capture.replays(wait=True)
-    lookout.forget()
+    lookout.stop()
     core.runtime = core.Runtime(core.runtime)

@@ -24,6 +24,7 @@ class Owner(Protocol):
     holdings: Any  # the `ids` of its parameters
     keeper: Any  # is told of models and graphs, to find the state that a skip takes back
     open_step: Any  # can `adopt` an entry, and `notice_cleared_gradients`
+    eager_calls: Any  # can `note` the call of a model that has run no graph
     count: Any  # of its steps
     is_in_use: bool
 

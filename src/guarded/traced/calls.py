@@ -53,7 +53,8 @@ def finish(anchor: Anchor, ticket: Tensor, verdict: Tensor, results: Sequence[An
     leaves, layout = pytree.tree_flatten(list(results), _is_size)
     places = [i for i, value in enumerate(leaves) if _is_trained(value)]
     losses = [i for i, value in enumerate(results) if _is_trained(value) and value.numel() == 1]
-    _finish(ticket, verdict, losses, bool(places))
+    numbers = [i for i in places if any(leaves[i] is results[loss] for loss in losses)]
+    _finish(ticket, verdict, losses, [places.index(i) for i in numbers], len(places))
     if places:
         tap = _Tap if torch.compiler.is_compiling() else _EagerTap
         tapped = tap.apply(anchor.key, ticket, *[leaves[i] for i in places])
@@ -130,7 +131,7 @@ _begin = effects.define(
     batched=_begin_batched,
 )
 _finish = effects.define(
-    "finish(Tensor ticket, Tensor verdict, int[] losses, bool trains) -> ()",
+    "finish(Tensor ticket, Tensor verdict, int[] losses, int[] tangents, int trained) -> ()",
     recorder.finish,
     batched=_finish_batched,
 )

@@ -91,8 +91,11 @@ def begin(
     return ticket
 
 
-def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> None:
-    storage = ticket.untyped_storage()
+def finish(
+    ticket: Tensor, verdict: Tensor, losses: list[int], tangents: list[int], trained: int
+) -> None:
+    """Of the `trained` results, `losses` have one element, and these places among `tangents`."""
+    storage, trains = ticket.untyped_storage(), trained > 0
     call, how, memory, state, float16 = getattr(storage, RECORD)
     source, step = how.source, call.step
     program, readings = source.programs[trains, float16], Readings(verdict.clone())
@@ -105,6 +108,9 @@ def finish(ticket: Tensor, verdict: Tensor, losses: list[int], trains: bool) -> 
         return
     ends_step = source.has_gradients or not (trains or engine.in_function_forward())
     record.losses = tuple(source.losses if source.has_gradients else losses)
+    if trained > 1 and not source.has_gradients:  # a backward will show which of them are used
+        record.losses, record.finals = (), losses
+        record.numbers = dict(zip(tangents, losses, strict=False))
     if ends_step and not source.has_gradients:
         record.finals = sorted(program.probed_results)
     step.finished |= ends_step or bool(losses)
@@ -127,6 +133,7 @@ def enter_backward(key: str, ticket: Tensor, tangents: list[Tensor | None]) -> N
         record = Record(source.programs[True, False], Call(steps.current()), None, [])
         caveat = "a hook on saved tensors has dropped the record of the forward"
         how = Circumstances(source, caveat=caveat)
+    record.losses += tuple(i for at, i in record.numbers.items() if tangents[at] is not None)
     gradients.enter(record, how, tangents)
 
 
