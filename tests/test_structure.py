@@ -1,6 +1,7 @@
 """Imports run one way, and only `compiler/` knows private names of torch."""
 
 import ast
+import collections
 import graphlib
 import re
 from pathlib import Path
@@ -18,10 +19,10 @@ LAYERS = [
     "compiler",
     "records",
     "blame",
-    "faultfiles runlog",
+    "files",
     "runtime testing",
     "health state",
-    "backends anomaly traced watching",
+    "backends frontends",
     "optim",
     "measuring",
     "__init__",
@@ -80,6 +81,18 @@ def private_names(tree):
 @pytest.mark.parametrize("source", ["torch._C.x", "t._version", "from torch.utils import _pytree"])
 def test_a_private_name_is_noticed(source):
     assert private_names(ast.parse(source))
+
+
+def test_frames_are_read_in_one_file():
+    reading = {"_getframe", "_current_frames", "f_back", "f_code", "f_locals", "f_globals"}
+    attributes = {n: {getattr(node, "attr", "") for node in ast.walk(t)} for n, t in TREES.items()}
+    assert [name for name, used in attributes.items() if used & reading] == ["compiler.frames"]
+
+
+def test_no_two_classes_have_one_name():
+    classes = (node for tree in TREES.values() for node in tree.body if type(node) is ast.ClassDef)
+    counts = collections.Counter(node.name for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_private_names_of_torch_stand_under_compiler_only():

@@ -2,12 +2,14 @@
 
 from guarded import migration as _migration
 from guarded import passes, testing
-from guarded.anomaly.mode import detect_anomaly
 from guarded.backends import backend
 from guarded.backends import targets as _targets  # noqa: F401
 from guarded.blame.names import register
 from guarded.fault import Fault, NonFiniteError
-from guarded.faultfiles.loading import load_fault
+from guarded.files.faults.loading import load_fault
+from guarded.frontends.anomaly.mode import detect_anomaly
+from guarded.frontends.traced.instrument import instrument
+from guarded.frontends.watching.watch import watch
 from guarded.health.alerts import Alert
 from guarded.measuring.benchmark import benchmark
 from guarded.optim.clipping import clip_grad_norm_, grad_norm
@@ -17,8 +19,6 @@ from guarded.optim.scalars import as_scalar
 from guarded.optim.spikes import Spikes
 from guarded.runtime.control import check, coverage, poll, reset
 from guarded.runtime.fused_norms import backward_norms
-from guarded.traced.instrument import instrument
-from guarded.watching.watch import watch
 
 __all__ = [
     "Alert",

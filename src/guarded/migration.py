@@ -14,6 +14,7 @@ from guarded.options import Options
 # A module that old pickles name, and the one that now holds the same names.
 MOVED = {
     "guarded.optim.statistics": "guarded.migration",
+    "guarded.watching.probing": "guarded.frontends.watching.probing",
 }
 
 

@@ -18,6 +18,8 @@ GOOD, BAD = torch.ones(2, 4), torch.zeros(2, 4)
 
 
 class Scale(nn.Module):
+    counts = True
+
     def __init__(self, hazard):
         super().__init__()
         self.hazard, self.calls = hazard, 0
@@ -25,7 +27,7 @@ class Scale(nn.Module):
 
     @torch.compiler.disable
     def forward(self, h):
-        self.calls += 1
+        self.calls += self.counts
         self.seen += random.random() + torch.rand(())
         return self.hazard(h)
 
@@ -48,6 +50,12 @@ class Net(nn.Module):
     def forward(self, x):
         h = self.last(self.wrap(self.scale, self.first(x)))
         return h.square().mean() if self.loss else h
+
+
+def without_a_counter(hazard):
+    model = Net(hazard)
+    model.scale.counts = False  # or its call would be tried with two counts
+    return model
 
 
 def whole(model, **options):
@@ -145,14 +153,14 @@ def test_code_runs_again_only_before_a_raise_or_on_request(options, runs, recwar
         next(items)
         return divide(h)
 
-    items, call = iter(range(9)), whole(Net(counted), **options)
+    items, call = iter(range(9)), whole(without_a_counter(counted), **options)
     if "on_fault" in options:
         train(call, BAD)
         report = str(recwarn.pop(RuntimeWarning).message)
     else:
         report = str(fault_of(lambda: train(call, BAD)))
     assert next(items) == runs
-    assert ("ran the call once more" in report) == ("source" in report) == (runs == 2)
+    assert ("ran the call again" in report) == ("source" in report) == (runs == 2)
 
 
 def test_a_protected_run_makes_each_call_once(delivery):
@@ -176,7 +184,7 @@ def test_no_other_thread_draws_a_number_twice(draw):
         drawn.append(loader.submit(draw).result())
         return divide(h)
 
-    drawn, call = [], whole(Net(beside_a_loader), rerun=True, on_fault=lambda _: None)
+    drawn, call = [], whole(without_a_counter(beside_a_loader), rerun=True, on_fault=lambda _: None)
     with concurrent.futures.ThreadPoolExecutor(1) as loader:
         for batch in (GOOD, BAD, GOOD, GOOD):
             train(call, batch)
@@ -314,7 +322,7 @@ def test_a_nan_in_the_data_of_an_eager_layer_is_an_input(rerun, delivery):
     whole(Recurrent(), rerun=rerun, on_fault=faults.append)(frames, labels).backward()
     guarded.check()
     assert (faults[0].phase, faults[0].tensor, faults[0].line) == ("input", "frames", None)
-    assert "once more" not in str(faults[0])
+    assert "ran the call again" not in str(faults[0])
 
 
 def test_labels_that_only_a_graph_takes_are_not_blamed_for_eager_code():

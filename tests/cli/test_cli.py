@@ -10,8 +10,8 @@ from support import compiled, fault_of
 
 from guarded.cli import main
 
-FAULT = str(Path(__file__).parent.parent / "faultfiles/samples/version1.guarded")
-LOG = str(Path(__file__).parent.parent / "runlog/samples/version1.jsonl")
+FAULT = str(Path(__file__).parent.parent / "files/faults/samples/version1.guarded")
+LOG = str(Path(__file__).parent.parent / "files/runlog/samples/version1.jsonl")
 
 
 def status_of(*words):

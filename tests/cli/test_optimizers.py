@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from guarded.files.runlog import writing
 from guarded.patching import replaced
-from guarded.runlog import writing
 from guarded.testing import held_back
 
 GPT = (Path(__file__).parent / "train_gpt.py").read_text()

@@ -9,7 +9,7 @@ from support import compiled, fault_of
 from torch import nn
 
 import guarded
-from guarded.runlog import writing
+from guarded.files.runlog import writing
 from guarded.testing import held_back
 
 GOOD, BAD = torch.ones(2, 4), torch.full((2, 4), math.nan)

@@ -55,9 +55,8 @@ def test_pickled_objects():
         inner="aot_eager", level="ops", ignore="teacher", on_fault="raise"
     )
     assert_resumes(saved["model"], saved["optimizer"])
-    with torch.no_grad():
-        watched = saved["model"][2]
-        assert fault_of(lambda: watched(batch() * math.nan)).module_type == "Linear"
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match=r"the model itself \(Linear\)"):
+        saved["model"][2](batch() * math.nan)  # it was watched with on_fault="warn"
     assert (
         fault_of(lambda: torch.compile(torch.log, backend=saved["backend"])(-batch())).op == "log"
     )

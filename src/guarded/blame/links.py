@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from guarded.records.entry import Entry
-from guarded.records.record import Record, eager_nodes, record_of, records_behind
+from guarded.records.record import EagerNode, Record, eager_nodes, record_of, records_behind
 
 
 class Site(NamedTuple):
@@ -78,7 +78,8 @@ def eager_nodes_after(entry: Entry, forward: Record) -> list[Any]:
     """The autograd nodes of the eager code between a forward run and later ones, last first."""
     for other in entry.around:
         for link in other.links.values():
-            behind = eager_nodes(link.grad_fn) if link.grad_fn is not None else []
+            is_real = link.grad_fn is not None and not isinstance(link.grad_fn, EagerNode)
+            behind = eager_nodes(link.grad_fn) if is_real else []
             if any(record_of(node) is forward for node in behind[1:]):
                 return [n for n in behind if record_of(n) is None and n.next_functions]
     return []

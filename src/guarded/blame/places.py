@@ -14,7 +14,7 @@ from torch.fx import Node
 from guarded.blame import links, names
 from guarded.blame.links import Site
 from guarded.compiler import engine
-from guarded.compiler.dispatch import Callers
+from guarded.compiler.frames import Callers
 from guarded.passes.operators import Form, name_of, public_name, rule_of
 from guarded.records.program import Place
 from guarded.records.record import Record
@@ -24,11 +24,13 @@ _NOT_THE_USER = (
     *(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))),
     threading.__file__,  # a second run has a thread of its own
 )
+_TRACER = os.path.dirname(torch.fx.__file__) + os.sep
 _OPERATOR_SPACES = (torch.Tensor, torch, torch.nn.functional, operator)
 
 
 def innermost(stack: Sequence[Place]) -> Place | None:
     """The innermost frame outside torch, or the innermost if the model is all torch's."""
+    stack = [place for place in stack if not place[0].startswith(_TRACER)]
     outside = [place for place in stack if is_user_file(place[0])]
     return (outside or stack)[-1] if stack else None
 
@@ -39,8 +41,7 @@ def is_user_file(file: str) -> bool:
 
 def user_place(callers: Callers) -> Place | None:
     """The innermost line of the user's among the callers of an operator."""
-    stack = ((frame.f_code.co_filename, frame.f_lineno) for frame in callers.frames)
-    return next((place for place in stack if is_user_file(place[0])), None)
+    return next((place for place in callers.places() if is_user_file(place[0])), None)
 
 
 def parse_stack(text: str) -> list[Place]:

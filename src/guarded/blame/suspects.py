@@ -129,7 +129,7 @@ class _Region:
 
 
 def likely_origin(entry: Entry, sink: Site, caveat: str, trust_weights: bool) -> Origin:
-    search = _Search(entry)
+    search = _Walk(entry)
     regions = [search.explore(sink)]
     also: list[list[Site]] = [[]]  # by region: later suspects, if the link to it is not certain
     while (step := search.next_back(regions[-1])) is not None:
@@ -145,7 +145,7 @@ def likely_origin(entry: Entry, sink: Site, caveat: str, trust_weights: bool) ->
     return Origin(sites, "nan" if region.code == NAN else "inf", path=path, caveat=caveat)
 
 
-class _Search:
+class _Walk:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self._facts: dict[Record, _Facts] = {}

@@ -26,6 +26,8 @@ from guarded.cli.models import ScriptModules
 from guarded.cli.remarks import remark
 from guarded.cli.summary import Tally
 from guarded.compiler import engine, frames
+from guarded.files.runlog.lines import path_of_rank
+from guarded.files.runlog.writing import may_append_to
 from guarded.optim import own_steps, zero
 from guarded.optim.clipping import clip_grad_norm_, excess, is_non_finite
 from guarded.optim.layouts import is_sharded
@@ -37,8 +39,6 @@ from guarded.optim.several import Several
 from guarded.options import Options
 from guarded.patching import replaced
 from guarded.ranks import current_rank
-from guarded.runlog.lines import path_of_rank
-from guarded.runlog.writing import may_append_to
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
 _CLIPPED_BY = "clipped_by"  # the protected step reads it beside what a scaler has set

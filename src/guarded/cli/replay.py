@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from guarded.cli.progress import progress
 from guarded.fault import Fault
-from guarded.faultfiles.loading import NotReproduced, open_fault
+from guarded.files.faults.loading import NotReproduced, open_fault
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

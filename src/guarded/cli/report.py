@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from guarded.cli.progress import progress
-from guarded.faultfiles import disk
-from guarded.runlog import export
-from guarded.runlog.report import page_of, read_run
+from guarded.files import disk
+from guarded.files.runlog import export
+from guarded.files.runlog.report import page_of, read_run
 
 
 def add_command(command: Callable[..., argparse.ArgumentParser]) -> None:

@@ -15,11 +15,11 @@ from typing import Any
 
 from guarded.cli.models import RANKS
 from guarded.cli.takeover import Flags, Takeover
+from guarded.files.runlog import lines, writing
 from guarded.optim.settings import Settings
 from guarded.optim.spikes import Spikes
 from guarded.options import LEVELS, Options
 from guarded.ranks import current_rank
-from guarded.runlog import lines, writing
 from guarded.runtime import crashes, steps
 
 _EXAMPLES = """examples:

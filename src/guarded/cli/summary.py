@@ -9,10 +9,10 @@ from pathlib import Path
 import guarded
 from guarded.cli.remarks import remark
 from guarded.fault import Fault, short_path
+from guarded.files.runlog import writing
 from guarded.optim.protection import ProtectedOptimizer, stepper_of
 from guarded.optim.zero import Partitions
 from guarded.ranks import current_rank
-from guarded.runlog import writing
 
 _NO_STEP = "0: no torch.optim.Optimizer stepped in this process, so no weight was protected in it"
 _NO_COVERAGE = "none: the script compiled nothing"

@@ -1,49 +1,21 @@
-"""What a dispatch mode needs to know about the operator in hand, and who called it."""
+"""What a dispatch mode needs to know about the operator in hand."""
 
 import contextlib
-import dataclasses
-import os
-import sys
 import warnings
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo import eval_frame
-from torch._functorch import eager_transforms
-from torch.utils import _contextlib, _python_dispatch, checkpoint
+from torch.utils import _contextlib, _python_dispatch
 from torch.utils._device import DeviceContext
-
-from guarded.compiler import engine
-from guarded.compiler.frames import COMPILED_CALL, MODULE_CALL, never_traced
-from guarded.patching import replaced
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 active_modes = _python_dispatch._get_current_dispatch_mode_stack
 context_decorator = _contextlib.context_decorator
 # Unlike `with mode`, these set none of the flags that make Dynamo skip a frame or compile it again.
 push_mode, pop_mode = _python_dispatch._push_mode, _python_dispatch._pop_mode
-
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ENGINE = torch.autograd.graph._engine_run_backward.__code__
-_SEED = torch.autograd._make_grads.__code__
-_FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
-_SCALE = torch.amp.GradScaler.scale.__code__
-_HANDLERS = ("__torch_function__", "__torch_dispatch__")
-# The operators that these modules call belong to a graph, an update, or guarded itself.
-_NOT_EAGER_CODE = (
-    "guarded.",
-    "torch._functorch._aot_autograd",
-    "torch._inductor",
-    "torch.amp.grad_scaler",
-    "torch.distributed.fsdp",
-    "torch.nn.parallel",
-    "torch.nn.utils.clip_grad",
-    "torch.optim",
-)
 
 
 class UntracedMode(TorchDispatchMode):
@@ -60,156 +32,9 @@ class UntracedMode(TorchDispatchMode):
         return False  # torch would wrap the handler in `disable`, which is slow
 
 
-@dataclasses.dataclass
-class Callers:
-    """The frames around an operator, innermost first. In a backward: those inside the engine."""
-
-    frames: list[FrameType]
-
-    def modules(self) -> list[FrameType]:
-        return [frame for frame in self.frames if frame.f_code is MODULE_CALL]
-
-    def outermost_call(self) -> FrameType | None:
-        """The call of a module or of a compiled function."""
-        codes = (MODULE_CALL, COMPILED_CALL)
-        return next((f for f in reversed(self.frames) if any(f.f_code is c for c in codes)), None)
-
-    def around_function(self) -> "Callers | None":
-        """Inside the forward of an autograd.Function: the callers of its `apply`."""
-        if not engine.in_function_forward():
-            return None
-        codes = set(_forward_codes(torch.autograd.Function))  # `apply` may have no Python frame
-        found = [index for index, frame in enumerate(self.frames) if id(frame.f_code) in codes]
-        return Callers(self.frames[found[-1] + 1 :]) if found else None
-
-    def around_checkpoint(self) -> "Callers | None":
-        files = [frame.f_code.co_filename for frame in self.frames]
-        inside = checkpoint.__file__ in files
-        return Callers(self.frames[files.index(checkpoint.__file__) :]) if inside else None
-
-    def recomputes(self) -> bool:
-        """In a backward: whether this is forward code that a checkpoint runs again."""
-        return any(
-            frame.f_code is MODULE_CALL or frame.f_code.co_filename == checkpoint.__file__
-            for frame in self.frames
-        )
-
-    def transforms(self) -> bool:
-        return any(frame.f_code.co_filename == eager_transforms.__file__ for frame in self.frames)
-
-    def seeds_backward(self) -> bool:
-        return any(frame.f_code is _SEED for frame in self.frames)
-
-    def scales_loss(self) -> bool:
-        return any(frame.f_code is _SCALE for frame in self.frames)
-
-
-def _forward_codes(base: Any) -> Iterator[int]:
-    for function in base.__subclasses__():
-        yield id(getattr(function.forward, "__code__", None))
-        yield from _forward_codes(function)
-
-
-def callers() -> Callers:
-    """Without our own frames: one of them holds the result, and the cycle would hold tensors."""
-    found = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _ENGINE:
-        if not frame.f_code.co_filename.startswith(_OURS):
-            found.append(frame)
-        frame = frame.f_back
-    return Callers(found)
-
-
-class Caller(NamedTuple):
-    """The eager code that has called an operator."""
-
-    place: tuple[str, int] | None  # None for a derivative that torch computes
-    module: "weakref.ref[torch.nn.Module] | None"  # the innermost
-
-
-def eager_caller() -> Caller | None:
-    """For the handler of a mode. None if the operator is no part of the user's eager code."""
-    place = module = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _ENGINE and not (place and module):
-        code = frame.f_code
-        if code is MODULE_CALL:
-            module = module or weakref.ref(frame.f_locals["self"])
-        elif place is None and code.co_name not in _HANDLERS:
-            name = frame.f_globals.get("__name__", "")
-            if name.startswith(_NOT_EAGER_CODE):
-                return None
-            is_generated = not name and code.co_filename.startswith("<")
-            if not is_generated and name.partition(".")[0] != "torch":
-                place = code.co_filename, frame.f_lineno
-        frame = frame.f_back
-    return Caller(place, module)
-
-
-def count_compiled_calls() -> int:
-    """How many are under way on this thread, of any backend."""
-    count = 0
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        count += frame.f_code is COMPILED_CALL
-        frame = frame.f_back
-    return count
-
-
-def around_compiled_calls(
-    callback: Callable[[bool], None],
-) -> contextlib.AbstractContextManager[None]:
-    """Call back with True before an outermost compiled call turns Dynamo on, and with False after.
-
-    Dynamo's own hooks do not serve: each belongs to one compiled function, and after they have
-    run the call still puts back the dispatch keys, which would undo the removal of a mode.
-    """
-    switch = eval_frame._maybe_set_eval_frame
-
-    @never_traced
-    def tell_and_switch(compiler: Any) -> Any:
-        if sys._getframe(1).f_code is COMPILED_CALL and count_compiled_calls() == 1:
-            callback(compiler is not None)
-        return switch(compiler)
-
-    return replaced(eval_frame, "_maybe_set_eval_frame", tell_and_switch)
-
-
 def compiles_as_usual() -> bool:
     """Whether a compiled call that starts now is sure to turn Dynamo on."""
     return eval_frame._stance.stance in ("default", "fail_on_recompile")
-
-
-def outermost_call(compiled: FrameType | None, variables: Any) -> tuple[Any, Any, Any]:
-    """Its target, args and kwargs. `variables` are those of the outermost call of a module."""
-    frame = compiled
-    while frame is not None and frame.f_code is not MODULE_CALL:
-        frame = frame.f_back
-    if frame is None and compiled is not None:  # no module is around the compiled function
-        return call_in(compiled)
-    return variables["self"], variables["args"], variables["kwargs"]
-
-
-def is_nested_backward() -> bool:
-    """Whether this backward was started inside another, as a reentrant checkpoint does."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _ENGINE:
-        frame = frame.f_back
-    while frame is not None and frame.f_code is not _FUNCTION_BACKWARD:
-        frame = frame.f_back
-    return frame is not None
-
-
-def is_module_call(frame: FrameType) -> bool:
-    return frame.f_code is MODULE_CALL
-
-
-def call_in(frame: FrameType) -> tuple[Any, Any, Any]:
-    """The module or function that is called in this frame, with its args and kwargs."""
-    variables = frame.f_locals
-    target = variables["self" if is_module_call(frame) else "fn"]
-    return target, variables["args"], variables["kwargs"]
 
 
 def in_compiled_call() -> bool:

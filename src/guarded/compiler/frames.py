@@ -1,30 +1,37 @@
-"""Find the calls that a running graph is part of.
+"""The one file that reads torch's frames: the calls that a graph or an operator is part of.
 
 torch.compile tells a backend about graphs, never about calls. Which module a shared graph is
 serving, and when a call with graph breaks ends, can only be read from the Python stack.
 """
 
+import contextlib
+import dataclasses
 import functools
 import itertools
+import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._dynamo import convert_frame, eval_frame, utils
+from torch._functorch import aot_autograd, eager_transforms
+from torch.utils import checkpoint
 
+from guarded.compiler import engine
 from guarded.compiler.interfaces import unsupported
+from guarded.patching import replaced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RESULT = "result"  # the variable of a compiled call that holds it, from torch 2.13 on
 UNKNOWN = object()
 
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-COMPILED_CALL = next(
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_COMPILED_CALL = next(
     (
         code
         for code in eval_frame._TorchDynamoContext.__call__.__code__.co_consts
@@ -32,14 +39,30 @@ COMPILED_CALL = next(
     ),
     None,
 )
-ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _AOT = "runtime_wrappers.py"
 _hooks: set[Any] = set()
 _RESUMED = "torch_dynamo_resume_in"
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SEED = torch.autograd._make_grads.__code__
+_FUNCTION_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
+_SCALE = torch.amp.GradScaler.scale.__code__
+_HANDLERS = ("__torch_function__", "__torch_dispatch__")
+# The operators that these modules call belong to a graph, an update, or guarded itself.
+_NOT_EAGER_CODE = (
+    "guarded.",
+    "torch._functorch._aot_autograd",
+    "torch._inductor",
+    "torch.amp.grad_scaler",
+    "torch.distributed.fsdp",
+    "torch.nn.parallel",
+    "torch.nn.utils.clip_grad",
+    "torch.optim",
+)
 
 
 def require_known_frames() -> None:
-    if COMPILED_CALL is None:
+    if _COMPILED_CALL is None:
         raise unsupported("where a compiled call ends")
 
 
@@ -82,10 +105,10 @@ def locate(hook: Any = None) -> tuple[FrameType | None, dict[str, Any] | None, A
     compiled = outermost = innermost = root = module = variables = None
     while frame is not None:
         code = frame.f_code
-        if code is MODULE_CALL:
+        if code is _MODULE_CALL:
             outermost = frame
             innermost = innermost or frame
-        elif code is COMPILED_CALL:
+        elif code is _COMPILED_CALL:
             compiled = frame
         frame = frame.f_back
     if compiled is not None:
@@ -114,7 +137,7 @@ def roots_of_backward(thread: int) -> Sequence[Any]:
     frame: Any = sys._getframe(1)
     if thread != threading.get_ident():
         frame = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code is not ENGINE:
+    while frame is not None and frame.f_code is not _ENGINE:
         frame = frame.f_back
     return () if frame is None else frame.f_locals["t_outputs"]
 
@@ -131,7 +154,7 @@ def outermost_compiled_call() -> FrameType | None:
 
 def innermost_compiled_call() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not COMPILED_CALL:
+    while frame is not None and frame.f_code is not _COMPILED_CALL:
         frame = frame.f_back
     return frame
 
@@ -169,6 +192,174 @@ def on_return(compiled_call: FrameType, callback: Callable[[], None]) -> None:
 def result_of(compiled_call: FrameType) -> Any:
     """UNKNOWN in versions of torch that do not hold it in a variable."""
     return compiled_call.f_locals.get(RESULT, UNKNOWN)
+
+
+@dataclasses.dataclass
+class Callers:
+    """The frames around an operator, innermost first. In a backward: those inside the engine."""
+
+    frames: list[FrameType]
+
+    def places(self) -> Iterator[tuple[str, int]]:
+        return ((frame.f_code.co_filename, frame.f_lineno) for frame in self.frames)
+
+    def modules(self) -> list[FrameType]:
+        return [frame for frame in self.frames if frame.f_code is _MODULE_CALL]
+
+    def outermost_call(self) -> FrameType | None:
+        """The call of a module or of a compiled function."""
+        codes = (_MODULE_CALL, _COMPILED_CALL)
+        return next((f for f in reversed(self.frames) if any(f.f_code is c for c in codes)), None)
+
+    def around_function(self) -> "Callers | None":
+        """Inside the forward of an autograd.Function: the callers of its `apply`."""
+        if not engine.in_function_forward():
+            return None
+        codes = set(_forward_codes(torch.autograd.Function))  # `apply` may have no Python frame
+        found = [index for index, frame in enumerate(self.frames) if id(frame.f_code) in codes]
+        return Callers(self.frames[found[-1] + 1 :]) if found else None
+
+    def around_checkpoint(self) -> "Callers | None":
+        files = [frame.f_code.co_filename for frame in self.frames]
+        inside = checkpoint.__file__ in files
+        return Callers(self.frames[files.index(checkpoint.__file__) :]) if inside else None
+
+    def recomputes(self) -> bool:
+        """In a backward: whether this is forward code that a checkpoint runs again."""
+        return any(
+            frame.f_code is _MODULE_CALL or frame.f_code.co_filename == checkpoint.__file__
+            for frame in self.frames
+        )
+
+    def transforms(self) -> bool:
+        return any(frame.f_code.co_filename == eager_transforms.__file__ for frame in self.frames)
+
+    def seeds_backward(self) -> bool:
+        return any(frame.f_code is _SEED for frame in self.frames)
+
+    def scales_loss(self) -> bool:
+        return any(frame.f_code is _SCALE for frame in self.frames)
+
+
+def _forward_codes(base: Any) -> Iterator[int]:
+    for function in base.__subclasses__():
+        yield id(getattr(function.forward, "__code__", None))
+        yield from _forward_codes(function)
+
+
+def callers() -> Callers:
+    """Without our own frames: one of them holds the result, and the cycle would hold tensors."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _ENGINE:
+        if not frame.f_code.co_filename.startswith(_OURS):
+            found.append(frame)
+        frame = frame.f_back
+    return Callers(found)
+
+
+class Caller(NamedTuple):
+    """The eager code that has called an operator."""
+
+    place: tuple[str, int] | None  # None for a derivative that torch computes
+    module: "weakref.ref[torch.nn.Module] | None"  # the innermost
+
+
+def eager_caller() -> Caller | None:
+    """For the handler of a mode. None if the operator is no part of the user's eager code."""
+    place = module = None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _ENGINE and not (place and module):
+        code = frame.f_code
+        if code is _MODULE_CALL:
+            module = module or weakref.ref(frame.f_locals["self"])
+        elif place is None and code.co_name not in _HANDLERS:
+            name = frame.f_globals.get("__name__", "")
+            if name.startswith(_NOT_EAGER_CODE):
+                return None
+            is_generated = not name and code.co_filename.startswith("<")
+            if not is_generated and name.partition(".")[0] != "torch":
+                place = code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return Caller(place, module)
+
+
+def count_compiled_calls() -> int:
+    """How many are under way on this thread, of any backend."""
+    count = 0
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        count += frame.f_code is _COMPILED_CALL
+        frame = frame.f_back
+    return count
+
+
+def around_compiled_calls(
+    callback: Callable[[bool], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Call back with True before an outermost compiled call turns Dynamo on, and with False after.
+
+    Dynamo's own hooks do not serve: each belongs to one compiled function, and after they have
+    run the call still puts back the dispatch keys, which would undo the removal of a mode.
+    """
+    switch = eval_frame._maybe_set_eval_frame
+
+    @never_traced
+    def tell_and_switch(compiler: Any) -> Any:
+        if sys._getframe(1).f_code is _COMPILED_CALL and count_compiled_calls() == 1:
+            callback(compiler is not None)
+        return switch(compiler)
+
+    return replaced(eval_frame, "_maybe_set_eval_frame", tell_and_switch)
+
+
+def outermost_call(compiled: FrameType | None, variables: Any) -> tuple[Any, Any, Any]:
+    """Its target, args and kwargs. `variables` are those of the outermost call of a module."""
+    frame = compiled
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    if frame is None and compiled is not None:  # no module is around the compiled function
+        return call_in(compiled)
+    return variables["self"], variables["args"], variables["kwargs"]
+
+
+def is_nested_backward() -> bool:
+    """Whether this backward was started inside another, as a reentrant checkpoint does."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _ENGINE:
+        frame = frame.f_back
+    while frame is not None and frame.f_code is not _FUNCTION_BACKWARD:
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_module_call(frame: FrameType) -> bool:
+    return frame.f_code is _MODULE_CALL
+
+
+def call_in(frame: FrameType) -> tuple[Any, Any, Any]:
+    """The module or function that is called in this frame, with its args and kwargs."""
+    variables = frame.f_locals
+    target = variables["self" if is_module_call(frame) else "fn"]
+    return target, variables["args"], variables["kwargs"]
+
+
+def aot_function_call() -> tuple[Any, Any, Any] | None:
+    """While `aot_function` compiles: the function, with its args and kwargs."""
+    for frame in callers().frames:
+        code = frame.f_code
+        if code.co_name == "returned_function" and code.co_filename == aot_autograd.__file__:
+            return frame.f_locals["fn"], frame.f_locals["args"], frame.f_locals["kwargs"]
+    return None
+
+
+def is_creating_state_for_a_checkpoint() -> bool:
+    """`torch.distributed.checkpoint` steps an optimizer without state, maybe on one rank only."""
+    frame: Any = sys._getframe(1)
+    for _ in range(8):  # schedulers and trainers wrap `step`
+        if (frame := frame.f_back) is None or frame.f_code.co_name == "_init_optim_state":
+            return frame is not None
+    return False
 
 
 def is_held(reference: "weakref.ref[torch.Tensor]", ours: int) -> bool:

@@ -1,9 +1,7 @@
 """What AOTAutograd is doing when it calls a compiler that the user has handed to it."""
 
 import inspect
-import sys
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch._functorch._aot_autograd import logging_utils
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from guarded.compiler import frames
 from guarded.compiler.signature import Argument, is_from_aot_autograd
 
 
@@ -24,13 +23,10 @@ def stage_of(gm: GraphModule) -> str | None:
 
 def read_call(gm: GraphModule) -> tuple[list[Argument], torch.nn.Module | None]:
     """The arguments of the function behind a forward graph, and the module of `aot_module`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_aot_function(frame):
-        frame = frame.f_back
-    if frame is None:
+    if (call := frames.aot_function_call()) is None:
         inputs = gm.graph.find_nodes(op="placeholder")
         return [_argument(node.name, node.meta.get("val")) for node in inputs], None
-    function, args, kwargs = (frame.f_locals[name] for name in ("fn", "args", "kwargs"))
+    function, args, kwargs = call
     module, state = None, []
     if _file_of(function) == aot_autograd.__file__:
         module = inspect.getclosurevars(function).nonlocals["mod"]
@@ -51,11 +47,6 @@ def read_call(gm: GraphModule) -> tuple[list[Argument], torch.nn.Module | None]:
 
 def _file_of(function: Any) -> str | None:
     return getattr(getattr(function, "__code__", None), "co_filename", None)
-
-
-def _is_aot_function(frame: FrameType) -> bool:
-    code = frame.f_code
-    return code.co_name == "returned_function" and code.co_filename == aot_autograd.__file__
 
 
 def _argument(source: str, value: Any) -> Argument:

@@ -130,12 +130,3 @@ def checkpoint_loader() -> tuple[Any, str]:
     from torch.distributed.checkpoint import state_dict_loader
 
     return state_dict_loader, "_load_state_dict"
-
-
-def is_creating_state_for_a_checkpoint() -> bool:
-    """`torch.distributed.checkpoint` steps an optimizer without state, maybe on one rank only."""
-    frame: Any = sys._getframe(1)
-    for _ in range(8):  # schedulers and trainers wrap `step`
-        if (frame := frame.f_back) is None or frame.f_code.co_name == "_init_optim_state":
-            return frame is not None
-    return False

@@ -19,6 +19,7 @@ from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe
 from guarded.compiler.private import version_of
 from guarded.fault import Fault, NonFiniteError
+from guarded.files.runlog.writing import RunLog
 from guarded.optim import arguments, explaining, growth, hazards
 from guarded.optim.decisions import Decider, Decision, Outcome
 from guarded.optim.evidence import Flag
@@ -29,7 +30,6 @@ from guarded.optim.ownership import Holdings, OpenStep, disown
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing
-from guarded.runlog.writing import RunLog
 from guarded.runtime import capture, core, pending, steps
 from guarded.runtime.repeats import Repeats
 

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from guarded.compiler import dispatch
+from guarded.files.runlog.lines import metric_name
+from guarded.files.runlog.writing import RunLog
 from guarded.health import sampling, weights
 from guarded.health.alerts import Alert
 from guarded.health.figures import Dial, Figures, Name
@@ -27,8 +29,6 @@ from guarded.passes.gauges import Gauge
 from guarded.records.entry import Entry
 from guarded.records.record import Call, Record
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, joined
-from guarded.runlog.lines import metric_name
-from guarded.runlog.writing import RunLog
 
 _EARLY_SAMPLES = (0, 2, 13, 26)  # so that a short run has figures too
 _MOST_GRAPHS = 4096

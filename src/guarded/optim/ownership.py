@@ -64,9 +64,17 @@ class Holdings:
             # Watched tables have no optimizer, so they go with the rest of their backward.
             reached = list(filter(engine.reaches, self.parameters))
         # A reentrant checkpoint hides its leaves, and FSDP moves gradients to other tensors.
-        others = self.parameters if reached or (entry.opaque and not entry.owners) else ()
+        may_be_hidden = entry.opaque and not entry.owners and not self._is_another_models(entry)
+        others = self.parameters if reached or may_be_hidden else ()
         found = _with_gradient([*reached, *others])
         return reached[0] if found is None and reached else found
+
+    def _is_another_models(self, entry: Entry) -> bool:
+        """Whether the module that was called has trained weights, and none of them is ours."""
+        reference = entry.records[0].call.root
+        root = None if reference is None else reference()
+        weights = [] if root is None else list(root.parameters())
+        return self.ids.isdisjoint(map(id, weights)) and _with_gradient(weights) is not None
 
     def _further_upstream(self, entry: Entry) -> list[Tensor]:
         starts = [link.grad_fn for run in entry.around for link in run.links.values()]

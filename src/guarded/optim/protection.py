@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guarded.compiler import private
+from guarded.compiler import frames
 from guarded.fault import Fault
 from guarded.health.alerts import Alert
 from guarded.optim import own_steps, resuming, spikes, updates, zero
@@ -236,7 +236,7 @@ class ProtectedOptimizer(Optimizer):
             raise
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        if not self.optimizer.state and private.is_creating_state_for_a_checkpoint():
+        if not self.optimizer.state and frames.is_creating_state_for_a_checkpoint():
             return self._create_state()
         if self._stepper.is_new and (engine := zero.engine_around(self)) is not None:
             # It was given to `deepspeed.initialize`, so from now on the engine is protected.

@@ -7,7 +7,7 @@ from typing import Any
 
 from guarded.blame.eager import rerun
 from guarded.blame.replay import NotReplayable
-from guarded.compiler import dispatch, engine, frames, targets
+from guarded.compiler import engine, frames, targets
 from guarded.records import verdict
 from guarded.records.entry import Entry
 from guarded.records.outputs import tensors_in
@@ -158,7 +158,7 @@ def _after_call_with_no_graph(frame: Any) -> None:
     unguarded.expectations().after_call_with_no_graph(frame)
     if engine.in_backward() or rerun.is_running():
         return
-    target, args, kwargs = dispatch.call_in(frame)
+    target, args, kwargs = frames.call_in(frame)
     invocations.keep_without_graph(target, args, kwargs)
     if (module := targets.module_behind(target)) is not None:
         for owner in core.runtime.live_owners():

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from guarded.blame import names, places
-from guarded.compiler import dispatch, frames, targets
+from guarded.compiler import frames, targets
 from guarded.fault import short_path
 from guarded.records.record import Record
 
@@ -135,7 +135,7 @@ class Census:
         if stopped is not None:
             tally.breaks[f"{short_path(stopped[0])}:{stopped[1]}"] = None
         if run.call.frame is not None and model is not None:
-            compiled = targets.module_behind(dispatch.call_in(run.call.frame)[0])
+            compiled = targets.module_behind(frames.call_in(run.call.frame)[0])
             tally.is_compiled_whole |= compiled is None or frames.uncompiled(compiled) is model
         tally.has_eager_code |= stopped is not None or "" not in found
         if tally.has_eager_code and tally not in self.unreviewed:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from guarded.blame.eager import rerun
 from guarded.blame.eager.rerun import Invocation
-from guarded.compiler import dispatch, engine
+from guarded.compiler import engine, frames
 from guarded.options import Options
 from guarded.records import verdict
 from guarded.records.allowance import charge
@@ -39,7 +39,7 @@ def keep(call: Call, variables: Any, program: Program) -> None:
     options = program.options
     if not variables or options.replay_bytes == 0 or call.captured or call.recomputes:
         return
-    target, args, kwargs = dispatch.outermost_call(call.frame, variables)
+    target, args, kwargs = frames.outermost_call(call.frame, variables)
     kept = _invocation(target, args, kwargs, program.autocast)
     if engine.saved_tensor_hooks(True) and any(value.grad_fn for value in kept.held):
         return  # activations that a checkpoint or an offload is there to free

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from guarded.blame import advice
 from guarded.blame.faults import blame, overflowed_result
 from guarded.fault import Fault, NonFiniteError
-from guarded.faultfiles.saving import save_fault
+from guarded.files.faults.saving import save_fault
 from guarded.options import Options
 from guarded.records.entry import Entry
 from guarded.records.record import Sink

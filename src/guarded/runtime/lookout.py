@@ -81,7 +81,7 @@ class _Noting(dispatch.UntracedMode):
     @frames.never_traced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        caller, page = dispatch.eager_caller(), self.pages[-1]
+        caller, page = frames.eager_caller(), self.pages[-1]
         is_real = not (dispatch.is_tracing() or is_capturing())
         if caller is None or not (is_real and _is_noted(op)) or len(page.results) > _LONGEST_PAGE:
             self.operators += _SHARE_OF_A_GRAPHS_OPERATOR
@@ -96,7 +96,7 @@ class _Noting(dispatch.UntracedMode):
         return result
 
     def _begin(
-        self, page: Page, op: Any, caller: dispatch.Caller, args: Any, kwargs: Any
+        self, page: Page, op: Any, caller: frames.Caller, args: Any, kwargs: Any
     ) -> Note | None:
         """Operands are read anew each time, since graphs and collectives write them unseen."""
         leaves, spec = pytree.tree_flatten((args, kwargs))
@@ -141,12 +141,12 @@ class _Watch(torch.overrides.TorchFunctionMode):
         self.last_step = STEPS
 
     def begin(self) -> None:
-        self.hooks.enter_context(dispatch.around_compiled_calls(self._switch))
+        self.hooks.enter_context(frames.around_compiled_calls(self._switch))
         self.hooks.callback(register_optimizer_step_post_hook(self._count_update).remove)
         for context in targets.contexts:
             frames.add_hook(context, self._around_guarded_call, first=True)
         self.hooks.callback(self._leave_contexts)
-        if self._can_switch() and not dispatch.count_compiled_calls():
+        if self._can_switch() and not frames.count_compiled_calls():
             self._switch(enters=False)
 
     def end(self) -> None:
@@ -169,7 +169,7 @@ class _Watch(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.is_over or dispatch.eager_caller() is None:
+        if torch.compiler.is_compiling() or self.is_over or frames.eager_caller() is None:
             return func(*args, **kwargs)
         if len(self.noting.pages[-1].results) > _LONGEST_PAGE:
             self.end()
@@ -211,7 +211,7 @@ class _Watch(torch.overrides.TorchFunctionMode):
 
     def _around_guarded_call(self) -> Callable[[], None]:
         """Dynamo calls this before each call, and the result before the call's own safe point."""
-        if self.is_over or not self._can_switch() or dispatch.count_compiled_calls() != 1:
+        if self.is_over or not self._can_switch() or frames.count_compiled_calls() != 1:
             return lambda: None
         if self.looks_into_calls and dispatch.compiles_as_usual():
             dispatch.push_mode(self.noting)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guarded.compiler import dispatch, frames, targets
+from guarded.compiler import frames, targets
 from guarded.records.outputs import tensors_in, tensors_of_result
 from guarded.records.verdict import LAZY_DEVICES
 from guarded.runtime import core, coverage
@@ -58,7 +58,7 @@ class Expectations:
         has_failed = sys.exc_info()[1] is not None
         if context in self._warned or has_failed or frames.is_asked_to_run_eagerly():
             return
-        target, args, kwargs = dispatch.call_in(frame)
+        target, args, kwargs = frames.call_in(frame)
         given, result = tensors_in([*args, *kwargs.values()]), frames.result_of(frame)
         if result is frames.UNKNOWN or _may_have_computed(given, result):
             self._warned.add(context)

@@ -29,7 +29,7 @@ from guarded.records.record import EagerNode, Link, Record, Step, eager_nodes
 
 log = logging.getLogger("guarded")
 
-_RAN_AGAIN = "guarded ran the call once more to look into its eager code"
+_RAN_AGAIN = "guarded ran the call again to look into its eager code"
 _STEEP = ("sqrt", "pow", "acos", "asin")  # their result may be finite where their slope is not
 
 

@@ -21,7 +21,8 @@ from guarded.blame.tracing import report
 from guarded.blame.tracing.events import Event, Label, Scene
 from guarded.blame.tracing.ledger import Read, Region, Write, writers
 from guarded.compiler import frames
-from guarded.compiler.dispatch import Caller, dense_parts
+from guarded.compiler.dispatch import dense_parts
+from guarded.compiler.frames import Caller
 from guarded.compiler.private import pytree
 from guarded.passes.operators import Form, Risk, name_of, public_name, rule_for
 from guarded.passes.readings import real_elements

@@ -26,7 +26,8 @@ from guarded.blame.tracing.calls import ModelTracer, label_arguments
 from guarded.blame.tracing.events import Event
 from guarded.blame.tracing.ledger import writers
 from guarded.compiler import dispatch, engine, frames, parallel, private, targets
-from guarded.compiler.dispatch import Callers, dense_parts
+from guarded.compiler.dispatch import dense_parts
+from guarded.compiler.frames import Callers
 from guarded.compiler.private import pytree
 from guarded.passes.graphs import written_arguments
 from guarded.passes.operators import HIDE_A_NAN, name_of

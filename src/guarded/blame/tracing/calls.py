@@ -11,7 +11,8 @@ from guarded.blame.tracing.events import Event, Label, Scene
 from guarded.blame.tracing.ledger import MarkLedger
 from guarded.blame.tracing.tracer import Tracer
 from guarded.compiler import frames
-from guarded.compiler.dispatch import Callers, dense_parts
+from guarded.compiler.dispatch import dense_parts
+from guarded.compiler.frames import Callers
 from guarded.compiler.private import pytree
 
 

@@ -14,8 +14,9 @@ from guarded.blame.tracing.derivatives import Derivatives, Forward
 from guarded.blame.tracing.events import Event, Label, Scene
 from guarded.blame.tracing.ledger import MarkLedger
 from guarded.blame.tracing.marking import LIFT, Marking, floating
-from guarded.compiler import dispatch, engine
-from guarded.compiler.dispatch import Callers, dense_parts
+from guarded.compiler import dispatch, engine, frames
+from guarded.compiler.dispatch import dense_parts
+from guarded.compiler.frames import Callers
 from guarded.compiler.private import pytree
 from guarded.passes.operators import (
     UNKNOWN,
@@ -94,7 +95,7 @@ class _Observation:
     """What is seen of one call of an operator: its line, its module and its operands."""
 
     def __init__(self, tracer: Tracer, op: Any) -> None:
-        self.tracer, self.callers = tracer, dispatch.callers()
+        self.tracer, self.callers = tracer, frames.callers()
         self.name, self.rule = name_of(op), rule_for(op)
         self.is_risky = self.rule.risk is Risk.DOMAIN and self.rule is not UNKNOWN
         self.forward: Forward | None = None

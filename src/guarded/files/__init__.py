@@ -1,0 +1,1 @@
+"""What guarded writes to disk: fault files, the run log and its report."""

@@ -1,0 +1,54 @@
+"""The names in a model, which are all that blame needs of it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from guarded.blame import names
+from guarded.compiler.frames import uncompiled
+from guarded.files.faults.tensors import TensorTable
+from guarded.records.record import Record
+
+
+class Outline(nn.Module):
+    """Lists the saved tensors and the calling modules under the names that the model gave them."""
+
+    def __init__(self, entry: dict[str, Any], tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.state = [(str(name), tensors[number]) for name, number in entry["state"]]
+        self.callers = [(name, type(kind, (nn.Module,), {})()) for name, kind in entry["callers"]]
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return (pair for pair in self.state if isinstance(pair[1], nn.Parameter))
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return (pair for pair in self.state if not isinstance(pair[1], nn.Parameter))
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        return (pair for pair in self.callers if pair[0] is not None)
+
+
+def callers_of(runs: Sequence[Record]) -> list[nn.Module]:
+    return list({id(m): m for run in runs if (m := caller_of(run)) is not None}.values())
+
+
+def caller_of(run: Record) -> nn.Module | None:
+    module = run.module() if run.module else None
+    return None if module is None else uncompiled(module)
+
+
+def encode(runs: Sequence[Record], tensors: TensorTable) -> dict[str, Any]:
+    """Call this last: it names the tensors that are in the table by then."""
+    roots = {id(root): root for run in runs for root in names.roots(run)}.values()
+    known: dict[int, str] = {}
+    state = []
+    for root in roots:
+        for name, module in root.named_modules():
+            known.setdefault(id(module), name)
+        for named in (root.named_parameters, root.named_buffers):
+            for name, tensor in named(remove_duplicate=False):
+                if (number := tensors.find(tensor)) is not None:
+                    state.append([name, number])
+    callers = [[known.get(id(module)), type(module).__name__] for module in callers_of(runs)]
+    return {"state": state, "callers": callers}

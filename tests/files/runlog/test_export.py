@@ -1,0 +1,100 @@
+"""What `guarded report` exports is what `metrics()` gave during the run."""
+
+import csv
+import io
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import compiled
+from torch import nn
+
+import guarded
+from guarded.cli import main
+from guarded.files.runlog import lines
+
+OLD = Path(__file__).parent / "samples/version1.jsonl"
+FORMULA = '=HYPERLINK("x"),\n@é'
+
+
+class Exponential(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).exp().log1p().mean()
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run that goes on in the log of an earlier release, and drifts. Its log and its metrics."""
+    log = shutil.copy(OLD, tmp_path / "run.jsonl")
+    model, x, metrics = nn.Sequential(), torch.randn(8, 4), []
+    model.add_module(FORMULA, Exponential(4, 4))
+    forward = compiled(model)
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters()), run_log=log, health_every=1)
+    while not optimizer.stats.skipped:
+        model[0].weight.data *= 1.1
+        forward(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        metrics.append(optimizer.metrics())
+    optimizer._stepper.ledger.monitor.run_log.flush()
+    return str(log), metrics, optimizer.alerts[0]
+
+
+def test_csv(run, tmp_path):
+    log, metrics, alert = run
+    assert main(["report", log, "--csv", str(tmp_path)]) == 0
+    assert not (tmp_path / "run.html").exists()
+    with open(tmp_path / "run.csv", newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    old, new = rows[:6], rows[6:]
+    assert [row["loss"] for row in old] == ["4.0", "3.0", "nan", "2.5", "2.75", ""]
+    assert old[2]["events"].startswith("nan: NaN born")
+    for row, expected in zip(new[:-1], metrics[:-1], strict=True):
+        assert {key: float(row[key]) for key in expected} == pytest.approx(expected, rel=1e-3)
+    assert new[alert.step]["events"].startswith("alert: `=HYPERLINK")
+    assert (new[-1]["skipped"], new[-1]["events"][:4]) == ("1", "inf:")
+
+
+def test_no_text_of_a_log_becomes_a_formula(tmp_path, capsys):
+    fault = lines.fault(guarded.Fault("forward", "nan")).replace('"nan"', '"-1+1"')
+    text = [lines.step(0, -1.0, 1.0, 1.0, False, []), lines.health(0, {(" =1", "x"): -2.0}), fault]
+    (log := tmp_path / "run.jsonl").write_text("".join(text))
+    assert main(["report", str(log), "--csv", "-"]) == 0
+    [row] = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert (row["loss"], row["' =1/x"], row["events"][:6]) == ("-1.0", "-2", "'-1+1:")
+
+
+def test_tensorboard(run, tmp_path):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    log, metrics, alert = run
+    page, board = tmp_path / "page.html", tmp_path / "board"
+    assert main(["report", log, "--tensorboard", str(board), "-o", str(page)]) == 0
+    assert "First sign of trouble" in page.read_text("utf-8")
+    events = reading.EventAccumulator(str(board), purge_orphaned_data=False).Reload()
+    for key, value in metrics[alert.step].items():
+        if key != "step":
+            logged = {point.step: point.value for point in events.Scalars(key)}
+            assert logged[alert.step] == pytest.approx(value, rel=1e-3)
+    [text] = events.Tensors("alert/text_summary")
+    assert text.step == alert.step
+    assert all(line.startswith(b"    ") for line in text.tensor_proto.string_val[0].splitlines())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--csv", "run.jsonl"], "would overwrite the log"),
+        (["--csv", "out", "-o", "out"], "the same place"),
+        (["--csv", "run.jsonl/run.csv"], "cannot write"),
+        (["--tensorboard", "run.jsonl"], "needs a folder"),
+    ],
+)
+def test_a_wrong_place_is_refused_and_nothing_is_lost(
+    flags, message, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(OLD, "run.jsonl")
+    assert main(["report", "run.jsonl", *flags]) == 2
+    assert message in capsys.readouterr().err
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [OLD.read_bytes()]
