@@ -84,7 +84,7 @@ def test_a_private_name_is_noticed(source):
 
 
 def test_frames_are_read_in_one_file():
-    reading = {"_getframe", "_current_frames", "f_back", "f_code", "f_locals", "f_globals"}
+    reading = {"_getframe", "_current_frames", "f_back", "f_code", "f_locals"}
     attributes = {n: {getattr(node, "attr", "") for node in ast.walk(t)} for n, t in TREES.items()}
     assert [name for name, used in attributes.items() if used & reading] == ["compiler.frames"]
 

@@ -38,7 +38,7 @@ def test_a_hook_that_is_no_longer_called(monkeypatch):
 
 
 def test_a_call_whose_end_cannot_be_seen(monkeypatch):
-    monkeypatch.setattr(frames, "COMPILED_CALL", None)
+    monkeypatch.setattr(frames, "_COMPILED_CALL", None)
     assert_refused("where a compiled call ends")
 
 

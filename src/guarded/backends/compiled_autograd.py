@@ -58,7 +58,7 @@ def take_over(node: Any) -> None:
     forward = record_of(node)
     if forward is not None:
         forward.went_back = forward.step.finished = True
-        forward.losses = forward.losses or forward.finals  # it runs none of our hooks
+        forward.losses = forward.losses or (*forward.finals,)  # it runs none of our hooks
         taken = core.runtime.part(_Taken)
         forwards = [known for known in taken.forwards if known()]
         if not forwards or taken.whole is None:

@@ -154,9 +154,12 @@ def test_the_replay_draws_the_same_dropout_mask(tmp_path, inner):
         return dropped.log().sum(), dropped.detach()
 
     run, results = compiled(dropped_log, inner, fault_dir=tmp_path), []
-    saved = saved_and_replayed(
-        tmp_path, lambda: results.extend(run(torch.ones(64, requires_grad=True)))
-    )
+
+    def step():
+        results.extend(run(torch.ones(64, requires_grad=True)))
+        results[0].backward()
+
+    saved = saved_and_replayed(tmp_path, step)
     torch.manual_seed(1)
     state = torch.get_rng_state()
     again = guarded.load_fault(only_file(tmp_path))
