@@ -10,7 +10,6 @@ from torch import nn
 import guarded
 from guarded.backends import guard, running
 from guarded.options import LEVELS
-from guarded.records.verdict import Readings
 from guarded.testing import held_back
 
 READS = ("item", "tolist", "numpy", "nonzero", "__bool__", "__float__", "__int__", "__index__")
@@ -83,11 +82,12 @@ def test_the_healthy_path_reads_nothing_that_has_not_arrived(build):
     ],
 )
 def test_a_read_added_to_the_healthy_path_is_noticed(monkeypatch, read, expected):
-    def take_and_read(vector):
-        read(readings := Readings(vector))
-        return readings
+    def run_and_read(record, *more, run=running._run):
+        outputs = run(record, *more)
+        read(record)
+        return outputs
 
-    monkeypatch.setattr(running, "Readings", take_and_read)
+    monkeypatch.setattr(running, "_run", run_and_read)
     assert expected in reads_and_waits(whole())[0]
 
 

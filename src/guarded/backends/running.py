@@ -12,8 +12,7 @@ from guarded.health import sampling
 from guarded.records import verdict
 from guarded.records.allowance import keep, limit_forward
 from guarded.records.program import Program
-from guarded.records.record import RECORD, Link, Record
-from guarded.records.verdict import Readings
+from guarded.records.record import RECORD, Record
 from guarded.runtime import backward, calls, core, crashes, fused_norms
 
 
@@ -98,8 +97,7 @@ def _run(record: Record, compiled: Callable[..., Any], inputs: list[Any]) -> Any
     outputs, program = compiled(inputs), record.program
     if not program.probes:
         return outputs
-    vector = outputs[-1]
-    record.readings = Readings(vector.clone() if program.recycles_outputs else vector)
+    vector = record.vector = outputs[-1].clone() if program.recycles_outputs else outputs[-1]
     if verdict.clock is None and vector.is_cpu and record.is_unusual():
         record.step.suspicious = True  # known at once here, so no input of this step is let go
     return outputs[:-1]
@@ -108,12 +106,12 @@ def _run(record: Record, compiled: Callable[..., Any], inputs: list[Any]) -> Any
 def _link_arguments(record: Record) -> None:
     """Note where each activation came from, and hold none but the leaves."""
     state: Any = record.state
-    links = record.links = {}
+    sources = record.sources = []
     given = record.call.given or ()
     for index in record.program.activations:
         value = state[index]
         grad_fn = value.grad_fn
-        links[index] = Link(ref(value), grad_fn, id(value) in given)
+        sources.append((index, ref(value), grad_fn, id(value) in given))
         # The inputs of a recomputation look like leaves, but their gradients travel on.
         if grad_fn is not None or not value.requires_grad or record.call.recomputes:
             state[index] = None

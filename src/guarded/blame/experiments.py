@@ -4,7 +4,7 @@ A graph knows nothing of samples. Shapes only suggest where the rows lie in its 
 `rows_are_samples` puts that to the test.
 """
 
-import dataclasses
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -187,8 +187,9 @@ class Experiment:
         for node, value in inputs.items() if small_weights else ():
             if isinstance(value, nn.Parameter) and value.is_floating_point():
                 inputs[node] = value / value.norm().clamp(min=1)
-        memory = [Kept(list(inputs.values()), 0, run.kept.random_states)]
-        return dataclasses.replace(run, memory=memory), self._assumed.get(run, Assumptions())
+        changed = copy.copy(run)
+        changed.memory = [Kept(list(inputs.values()), 0, run.kept.random_states)]
+        return changed, self._assumed.get(run, Assumptions())
 
 
 class _WithoutNoise(Replay):

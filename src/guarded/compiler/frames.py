@@ -142,9 +142,23 @@ def roots_of_backward(thread: int) -> Sequence[Any]:
     return () if frame is None else frame.f_locals["t_outputs"]
 
 
+def outermost_module() -> tuple[dict[str, Any], Any]:
+    """The variables of the outermost call of a module, and a weak reference to that, or None."""
+    frame: Any = sys._getframe(1)
+    outermost = None
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            outermost = frame
+        frame = frame.f_back
+    if outermost is None:
+        return {}, None
+    variables = outermost.f_locals
+    return variables, weakref.ref(_unwrapped(variables["self"]))
+
+
 def outermost_module_call() -> tuple[torch.nn.Module, Any, Any]:
     """The module, with its args and kwargs. There must be one."""
-    variables: Any = locate()[1]
+    variables, _ = outermost_module()
     return variables["self"], variables["args"], variables["kwargs"]
 
 

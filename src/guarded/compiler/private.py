@@ -18,6 +18,8 @@ WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
 COMPILED_MODULE_CALL = "_compiled_call_impl"  # where `Module.compile` puts its result
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+
 version_of = operator.attrgetter("_version")  # of a tensor: counts the writes in place
 children_of = operator.attrgetter("_modules")
 buffers_of = operator.attrgetter("_buffers")
@@ -99,8 +101,8 @@ def has_step_hooks(optimizer: Any) -> bool:
 
 
 def has_global_step_hooks() -> bool:
-    hooks = *_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()
-    return any(not getattr(hook, "__module__", "").startswith("guarded.") for hook in hooks)
+    """Beside the one of guarded's own, which counts steps."""
+    return len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) > 1
 
 
 def has_patched_step(optimizer: Any) -> bool:
@@ -112,6 +114,17 @@ def has_patched_step(optimizer: Any) -> bool:
 def step_without_hooks(optimizer: Any) -> None:
     step = type(optimizer).step
     (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def is_step_observed(optimizer: Any) -> bool:
+    """Whether anything but the update itself happens in a call of its `step`."""
+    return (
+        has_step_hooks(optimizer)
+        or has_global_step_hooks()
+        or has_patched_step(optimizer)
+        or getattr(type(optimizer).step, "__code__", None) is not _HOOKED_STEP
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def step_twin(optimizer: Any, groups: list[dict[str, Any]], attributes: dict[str, Any]) -> None:

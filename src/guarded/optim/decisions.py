@@ -24,8 +24,8 @@ from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
 from guarded.ranks import has_peers
 from guarded.records.entry import Entry
-from guarded.records.record import Step
-from guarded.records.verdict import LAZY_DEVICES, Readings, Verdict
+from guarded.records.record import Record, Step
+from guarded.records.verdict import LAZY_DEVICES, Verdict
 from guarded.runtime import capture, norms, pending
 from guarded.state.slots import Slot
 from guarded.state.snapshot import Overwritten, Snapshot, Spoilt
@@ -57,7 +57,7 @@ class Decision:
     verdict: Verdict  # reading any of the below from it waits, unless it has arrived
     parameters: list[Tensor]  # those with a gradient, in the order of their norms
     claims: list[Claim]
-    parts: list[Readings]
+    parts: list[Record]
     norms_at: int
     group: Any  # of the ranks that share it
     captured: bool
@@ -196,12 +196,10 @@ class Decider:
 
         entries, eager_calls = [claim.entry for claim in claims], self.eager_calls.take()
         each, judged = self._norms(settings, entries, scaling, device)
-        around = {run: None for entry in entries for run in entry.around if run.readings}
-        records = [] if joins else list(around)
+        parts = [] if joins else _probed_runs(entries)
         table = (self._tables if layout is None else self._shared_tables).of(
-            records, self._holdings.ids, scaling.assumed, device
+            parts, self._holdings.ids, scaling.assumed, device
         )
-        parts: list[Any] = [run.readings for run in records]
         vectors = [part.vector for part in parts]
         if any(claim.gate is not None for claim in claims):
             vectors = _gated(parts, claims, captured)
@@ -301,12 +299,18 @@ class Decider:
         return each, [*reused, *fresh]
 
 
-def _gated(parts: list[Readings], claims: list[Claim], captured: bool) -> list[Tensor]:
+def _probed_runs(entries: list[Entry]) -> list[Record]:
+    """Each once, though two backward passes may have gone through one forward."""
+    runs = [run for entry in entries for run in entry.around if run.vector is not None]
+    return runs if len(entries) == 1 else list(dict.fromkeys(runs))
+
+
+def _gated(parts: list[Record], claims: list[Claim], captured: bool) -> list[Tensor]:
     """The readings of a backward whose gradients were zeroed since must not stop the step."""
     gated = [claim for claim in claims if claim.gate is not None]
     if not captured:  # they are still reported
         pending.send([claim.entry for claim in gated if claim.entry.verdict is None])
-    gates: dict[Readings, Any] = {part: claim.gate for claim in gated for part in claim.entry.parts}
+    gates: dict[Record, Any] = {part: claim.gate for claim in gated for part in claim.entry.parts}
     for part in (part for claim in claims if claim.gate is None for part in claim.entry.parts):
         gates.pop(part, None)
     return [

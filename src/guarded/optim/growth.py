@@ -114,10 +114,10 @@ def _source(decision: Decision, good: Sequence[Sizes], room: float, least: float
     """Each backward graph has probed the gradients that it made, before any were added up."""
     entries = decision.entries
     made = {
-        run: math.hypot(*(run.readings.read()[index] for index in weight_gradients(run)))
+        run: math.hypot(*(run.read()[index] for index in weight_gradients(run)))
         for entry in entries
         for run in entry.records
-        if run.forward is not None and run.readings is not None
+        if run.forward is not None and run.vector is not None
     }
     scale = 1.0 if decision.scaling.scale is None else float(decision.scaling.scale)
     found = _Source()

@@ -198,8 +198,8 @@ class Monitor:
     def _probed(self, entries: list[Entry]) -> Iterator[_Range]:
         """The gauges that probes read in every step. Most graphs have none."""
         for record, plan in _forwards(entries):
-            if plan.probed and record.readings is not None:
-                readings, dials = record.readings.read(), self._dials_of(record, plan)
+            if plan.probed:
+                readings, dials = record.read(), self._dials_of(record, plan)
                 for index, probe in plan.probed.items():
                     yield plan.gauges[index], dials[index], readings[probe], readings[probe]
 

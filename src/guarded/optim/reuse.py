@@ -18,23 +18,23 @@ def reusable_norms(
     backwards, latest = [entry for entry in entries if entry.backward], core.runtime.norms
     if latest is None or len(backwards) != 1:
         return None, [], list(parameters)
-    starts, size = {}, 0
+    starts, vectors, size = {}, [], 0
     for run in backwards[0].records:
-        if run.readings is not None and run.readings.vector.device == device:
-            starts[run.readings], size = size, size + len(run.program.probes)
+        if run.vector is not None and run.vector.device == device:
+            starts[id(run.vector)], size = size, size + len(run.program.probes)
+            vectors.append(run.vector)
     by_weight, places, reused, others = latest.by_weight(), [], [], []
     for parameter in parameters:
         found = by_weight.get(id(parameter), [])
-        is_known = len(found) == 1 and found[0].readings in starts
+        is_known = len(found) == 1 and id(found[0].vector) in starts
         if is_known and latest.is_untouched(parameter) and id(parameter) not in latest.summed:
-            places.append(starts[found[0].readings] + found[0].position)
+            places.append(starts[id(found[0].vector)] + found[0].position)
             reused.append(parameter)
         else:
             others.append(parameter)
     if not reused:
         return None, [], others
-    vectors = torch.cat([readings.vector for readings in starts])
-    return vectors.index_select(0, _index(tuple(places), device)), reused, others
+    return torch.cat(vectors).index_select(0, _index(tuple(places), device)), reused, others
 
 
 @functools.lru_cache(maxsize=16)

@@ -57,7 +57,9 @@ class Router:
     def choose(self, device: torch.device) -> Route:
         """For a step whose verdict is on `device`."""
         optimizer, kind, fitted = self._optimizer, self.kind, self.fitted
-        states, route, self.is_fused = optimizer.state, Route.FOLD, self.is_torchs
+        route, self.is_fused, on_cpu = Route.FOLD, self.is_torchs, device.type == "cpu"
+        # By id, since a tensor is hashed in Python.
+        states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
         for group in optimizer.param_groups:
             if not group.get("fused"):
                 self.is_fused = False
@@ -77,10 +79,8 @@ class Router:
                     continue
                 if is_tiny and (eps == 0 or parameter.dtype is torch.float16):
                     return Route.CHECK
-                state = states.get(parameter) if has_state else None
-                if gradient.layout is not torch.strided or parameter.is_cpu != (
-                    device.type == "cpu"
-                ):
+                state = states.get(id(parameter)) if has_state else None
+                if gradient.layout is not torch.strided or parameter.is_cpu != on_cpu:
                     fit = Route.WAIT
                 elif has_state and not state:
                     fit = Route.CREATE

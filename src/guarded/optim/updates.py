@@ -34,12 +34,14 @@ class Updater:
         """The fused kernel divides the gradients, and does nothing if `skip` is 1."""
         scale = None if divisor is None else divisor.float()
         given = {"grad_scale": scale, "found_inf": None if skip is None else skip.float()}
+        is_observed = private.is_step_observed(self.optimizer)
         if not self.router.is_fused:
-            Optimizer.profile_hook_step(functools.partial(_fold_in_twin, given))(self.optimizer)
+            step = functools.partial(_fold_in_twin, given)
+            (Optimizer.profile_hook_step(step) if is_observed else step)(self.optimizer)
             return
         vars(self.optimizer).update(given)
         try:
-            self.optimizer.step()
+            self.optimizer.step() if is_observed else private.step_without_hooks(self.optimizer)
         finally:
             del self.optimizer.grad_scale, self.optimizer.found_inf  # type: ignore[attr-defined]
 

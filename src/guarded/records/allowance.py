@@ -27,7 +27,7 @@ def keep(program: Program, inputs: Sequence[Any], step: Step) -> Memory:
         return []
     # A backward's other inputs were saved by the forward, and its replay makes them again.
     held: list[Any] = [None] * len(inputs) if program.backward else list(inputs)
-    for index in program.varying:
+    for index in program.detached:
         value = inputs[index]
         # Its autograd history may come to hold the record that holds it.
         held[index] = value.data if getattr(value, "requires_grad", False) else value

@@ -10,7 +10,7 @@ from guarded.fault import kind_of
 from guarded.passes.plan import Probe
 from guarded.records.ends import End, is_fault
 from guarded.records.record import Record, Sink, Step, record_of
-from guarded.records.verdict import Readings, Verdict
+from guarded.records.verdict import Verdict
 
 
 class Entry:
@@ -65,9 +65,9 @@ class Entry:
         return list(dict.fromkeys(record.step for record in reversed(self.records)))
 
     @property
-    def parts(self) -> list[Readings]:
+    def parts(self) -> list[Record]:
         records = [*self.around, self.upstream_norms] if self.upstream_norms else self.around
-        return [record.readings for record in records if record.readings]
+        return [record for record in records if record.vector is not None]
 
     def had_backward(self) -> bool:
         return self.backward or any(record.went_back for record in self.records)
@@ -90,9 +90,9 @@ class Entry:
 
     def sinks(self, record: Record) -> list[Sink]:
         """The fired probes that make a fault, in the order of the graph."""
-        if record.readings is None or not (fired := record.readings.fired()):
+        if not (fired := record.fired()):
             return []
-        probes, values = record.program.probes, record.readings.read()
+        probes, values = record.program.probes, record.read()
         found = [(record, probes[i], values[i]) for i in fired]
         found = [sink for sink in found if is_fault(self.end_of(*sink[:2]), kind_of(sink[2]))]
         return sorted(found, key=lambda sink: record.program.order[sink[1].node])

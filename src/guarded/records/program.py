@@ -105,6 +105,8 @@ class Program:
         )
         # The large ones that are saved for the backward, each with its place among the outputs.
         saved = () if self.backward or self.recycles_outputs else set(self.signature.saved)
+        # Autograd holds these as they are, so holding them too makes no new cycle.
+        self.detached = [i for i in self.varying if self.inputs[i] not in saved]
         self.saved_inputs = [
             (i, position[node])
             for i in self.varying

@@ -1,6 +1,7 @@
 """The record of one run of some probes, and the call and step that it is part of."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -91,18 +92,18 @@ class Link(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Record:
+class Record(Readings):
     """What every front end leaves of a run. Blame works out all else from it, after a fault."""
 
     program: Program
     call: Call
-    readings: Readings | None  # a graph with nothing to probe has none
+    vector: Any
     memory: Memory
     forward: "Record | None" = None  # of a backward
     state: Sequence[Any] = ()  # by argument: parameters, buffers and other leaves, else None
     module: "weakref.ref[nn.Module] | None" = None  # whose forward it ran in
     binding: Any = None  # see `runtime/bindings.py`
-    links: Mapping[int, Link] = dataclasses.field(default_factory=dict)
+    sources: Sequence[tuple[Any, ...]] = ()  # of activations: an index, then the fields of a `Link`
     context: "weakref.ref[Any] | None" = None  # alive for as long as its backward can run
     companions: Sequence["Record"] = ()  # of a backward that is no graph's: its forwards
     compiled: Callable[[list[Any]], Any] | None = None  # of a forward graph
@@ -122,6 +123,10 @@ class Record:
     @property
     def step(self) -> Step:
         return self.call.step
+
+    @functools.cached_property
+    def links(self) -> Mapping[int, Link]:
+        return {index: Link(*fields) for index, *fields in self.sources}
 
     @property
     def kept(self) -> Kept | None:
@@ -145,11 +150,8 @@ class Record:
     def harmless(self) -> frozenset[int]:
         return self.program.harmless | self.step.history.harmless(self.model, self.program)
 
-    def fired(self) -> list[int]:
-        return self.readings.fired() if self.readings else []
-
     def probed(self) -> Iterator[tuple[Probe, float]]:
-        return zip(self.program.probes, self.readings.read() if self.readings else (), strict=True)
+        return zip(self.program.probes, self.read(), strict=True)
 
     def is_unusual(self) -> bool:
         fired = self.fired()

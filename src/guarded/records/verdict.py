@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from torch import Tensor
 LAZY_DEVICES = ("lazy", "xla", "hpu")
 _HAVE_EVENTS = ("cuda", "xpu")
 _MOST_SIZES = 64
-_DEVICE = operator.attrgetter("device")
 
 clock: Any = None  # set by `guarded.testing.held_back`
 
@@ -22,16 +20,18 @@ _lock = threading.Lock()
 
 
 class Readings:
-    """The numbers of one record's probes. They reach the host as a part of a verdict."""
+    """The numbers of some probes. They reach the host as a part of a verdict."""
 
     values: list[float] | None = None
     verdict: "Verdict | None" = None
 
     def __init__(self, vector: Tensor) -> None:
-        self.vector = vector
+        self.vector: Any = vector  # None where there was nothing to probe
 
     def read(self) -> list[float]:
         """Waits unless their verdict has arrived. So does `fired`."""
+        if self.vector is None:
+            return []
         if self.values is None:
             verdict = self.verdict or Verdict(self.vector, [self])
             self.values = verdict.values_of(self.vector)
@@ -102,8 +102,8 @@ class Verdict:
 
 def joined(vectors: list[Tensor], device: torch.device | None = None) -> Tensor:
     """On `device`, or else on the first accelerator among theirs."""
-    devices = set(map(_DEVICE, vectors))
-    if len(devices) == 1 and (device is None or device in devices):
+    is_alike = len(set(map(Tensor.get_device, vectors))) == 1  # twice as fast as `.device`
+    if is_alike and (device is None or device == vectors[0].device):
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
     device = device or next(vector.device for vector in vectors if not vector.is_cpu)
     # A copy to the host must block, or it would be read before it is written.

@@ -102,7 +102,7 @@ def _end(number: int) -> None:
         runtime.census.review(after_backward=True)
     entry = submit(whole)
     # ZeRO finishes its backward after autograd's has returned, which an error would skip.
-    if not (is_nested or ("deepspeed" in sys.modules and _is_deepspeeds(entry))):
+    if not (is_nested or _is_deepspeeds(entry)):
         pending.safe_point(entry.thread, just_ended=entry)
 
 
@@ -120,8 +120,8 @@ def submit(whole: Backward) -> Entry:
         _add_forwards(entry)
     if options.loss_scaling is not None:
         entry.scaled = options.loss_scaling
-    elif any(record.program.uses_float16 for record in entry.around):
-        entry.scaled = bool(runtime.scalers) or _is_deepspeeds(entry)  # which has its own scaler
+    elif runtime.scalers or _is_deepspeeds(entry):  # which has its own scaler
+        entry.scaled = any(record.program.uses_float16 for record in entry.around)
     _follow_eager_code(entry)
     if whole.weight is not None:
         runtime.fresh_starts += not whole.accumulates
@@ -163,6 +163,8 @@ def _add_forwards(entry: Entry) -> None:
 
 
 def _is_deepspeeds(entry: Entry) -> bool:
+    if "deepspeed" not in sys.modules:
+        return False
     weights = (v for record in entry.around for v in record.state)
     return any(hasattr(weight, mark) for weight in weights for mark in _DEEPSPEEDS)
 
@@ -184,10 +186,10 @@ def _probe_eager_weights(records: list[Record], weights: list[Any]) -> None:
 def _follow_eager_code(entry: Entry) -> None:
     """Find the leaves that gradients reach through eager code, and probe those with no owner."""
     starts = [
-        link.grad_fn
+        grad_fn
         for record in entry.around
-        for link in record.links.values()
-        if link.grad_fn is not None and not hasattr(link.grad_fn, RECORD) and record.went_back
+        for _, _, grad_fn, _ in record.sources
+        if grad_fn is not None and not hasattr(grad_fn, RECORD) and record.went_back
     ]
     if starts:
         entry.upstream = eager.leaves_behind(entry, starts)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from guarded.compiler import parallel
 from guarded.records.program import Program
 from guarded.records.record import Call, Record, Step
 from guarded.runtime import core
@@ -51,6 +52,8 @@ def find(program: Program, call: Call, module: Any, arguments: Sequence[Any]) ->
             return binding
         runtime.bindings[key] = binding
         runtime.census.note(Record(program, call, None, [], state=arguments, module=module))
+        if call.root is not None and (root := call.root()) is not None:
+            parallel.note_ddps([root])
         if state:
             binding.weight = weakref.ref(state[0], functools.partial(_drop, runtime.bindings, key))
     if state and not call.recomputes:

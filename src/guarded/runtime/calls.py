@@ -33,30 +33,39 @@ _CALL = "__guarded_call__"
 def new_record(program: Program, arguments: list[Any]) -> Record:
     """For a forward graph that is about to run.
 
-    The stack is read for the first graph of a model with eager code, and for graphs that are not
-    all of their compiled call. The others are known by their weights.
+    Only a graph that is not all of its compiled call, or is new, needs a close look at the stack.
     """
     thread = core.runtime.thread
     thread.has_run = True
     is_plain = thread.compiled is None and engine.backward_id() == -1
-    if is_plain and (binding := bindings.known(program, arguments)) is not None:
-        call = thread.call
-        if binding.root is binding.module:
-            call = _begin(binding.root)
-            call.given = {id(arguments[i]): arguments[i].shape for i in binding.given}
-        elif (
-            binding.is_first or call is None or call.root is not binding.root or call.step.finished
-        ):
-            call = None
-        if call is not None:
-            return Record(program, call, None, [], None, arguments, binding.module, binding)
-    frame, variables, root, module = frames.locate(END_OF_CALL)
-    call = _join(frame, variables, root)
-    binding = bindings.find(program, call, module, arguments)
-    call.graphs += 1
-    if call.invocation is NOTHING_KEPT and (program.is_part or root is not module):
+    binding = bindings.known(program, arguments) if is_plain else None
+    call = None if binding is None else _call_around(binding, program, arguments)
+    if call is None or binding is None:
+        frame, variables, root, module = frames.locate(END_OF_CALL)
+        call = _join(frame, variables, root)
+        binding = bindings.find(program, call, module, arguments)
+        call.graphs += 1
+        if call.invocation is NOTHING_KEPT and (program.is_part or root is not module):
+            invocations.keep(call, variables, program)
+    return Record(program, call, None, [], None, arguments, binding.module, binding)
+
+
+def _call_around(binding: bindings.Binding, program: Program, arguments: list[Any]) -> Call | None:
+    """For a graph that is known by its weights. None if it does not run where it last did."""
+    call = core.runtime.thread.call
+    if binding.root is binding.module:  # the graph is the whole model
+        call = _begin(binding.root)
+        call.given = {id(arguments[i]): arguments[i].shape for i in binding.given}
+    elif binding.is_first:
+        variables, root = frames.outermost_module()
+        if root is not binding.root or _CALL in variables:
+            return None
+        call = _join(None, variables, root)
+        call.graphs = 1
         invocations.keep(call, variables, program)
-    return Record(program, call, None, [], None, arguments, module, binding)
+    elif call is None or call.root is not binding.root or call.step.finished:
+        return None
+    return call
 
 
 def _join(compiled: Any, variables: dict[str, Any] | None, root: Any) -> Call:

@@ -100,7 +100,7 @@ def add(entry: Entry) -> None:
     row, signs = verdict.joined(vectors), []
     for record in entry.around:
         for index, probe in enumerate(record.program.probes):
-            reading = record.readings.vector[index : index + 1]  # type: ignore[union-attr]
+            reading = record.vector[index : index + 1]
             if is_fault(end := record.end_of(probe), "inf"):
                 signs.append(reading)
             elif is_fault(end, "nan") and not entry.backward:

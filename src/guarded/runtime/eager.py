@@ -17,7 +17,6 @@ from guarded.records.allowance import charge, keep
 from guarded.records.entry import Entry
 from guarded.records.program import Program
 from guarded.records.record import RECORD, Call, EagerNode, Link, Record, eager_nodes, record_of
-from guarded.records.verdict import Readings
 from guarded.runtime import norms
 
 
@@ -35,9 +34,9 @@ def probe_value(
         behind = [EagerNode("", (), run) for run in map(record_of, nodes) if run is not None]
         node = EagerNode(node.name(), behind, record_of(node))
         step.stretch = stretch.of_nodes(nodes) if memory else None
-    links = {0: Link(weakref.ref(value), node, from_caller=False)}
-    found = Readings(readings.pack([readings.peak(value)]))
-    record = Record(program, call, found, memory, state=[None], module=module, links=links)
+    sources = [(0, *Link(weakref.ref(value), node, from_caller=False))]
+    found = readings.pack([readings.peak(value)])
+    record = Record(program, call, found, memory, state=[None], module=module, sources=sources)
     step.add(record)
     return record
 
@@ -51,7 +50,7 @@ def probe_gradients(
         vector = norms.norms_of(gradients, 2, norms.main_device(gradients))
     float16 = any(r.program.uses_float16 for r in (like, *fields.get("companions", ())))
     program = _cached(_gradients, len(leaves), like.program.options, float16)
-    return Record(program, like.call, Readings(vector), [], state=leaves, **fields)
+    return Record(program, like.call, vector, [], state=leaves, **fields)
 
 
 def leaves_behind(entry: Entry, starts: Sequence[Any]) -> list[Tensor]:

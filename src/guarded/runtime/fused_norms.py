@@ -12,7 +12,6 @@ from guarded.passes import readings
 from guarded.passes.plan import Role
 from guarded.ranks import is_distributed
 from guarded.records.record import Record
-from guarded.records.verdict import Readings
 from guarded.runtime import core
 
 Stamp = tuple[int, int] | None  # the address and the version of a dense gradient
@@ -21,7 +20,7 @@ Stamp = tuple[int, int] | None  # the address and the version of a dense gradien
 class Reading(NamedTuple):
     """One that holds the norm of a weight's gradient."""
 
-    readings: Readings
+    vector: Tensor
     position: int
     run: Record  # of the forward, without its tensors
     argument: int
@@ -36,7 +35,7 @@ class Norms:
     """
 
     def __init__(self, records: list[Record], stamps: list[Any]) -> None:
-        self._graphs = [(r.program, r.readings, r.forward.binding) for r in records if r.forward]
+        self._graphs = [(r.program, r.vector, r.forward.binding) for r in records if r.forward]
         self._stamps: dict[int, Stamp] = {}
         self.summed: set[int] = set()  # the ids of weights whose `.grad` is not one graph's output
         for binding, made in stamps:
@@ -55,10 +54,10 @@ class Norms:
             for binding in list(core.runtime.bindings.values()):
                 binding.needs_stamps = True
         found: dict[int, list[Reading]] = {}
-        for program, numbers, binding in self._graphs:
+        for program, vector, binding in self._graphs:
             for position, probe in enumerate(program.probes if binding else ()):
-                if numbers and probe.role is Role.GRADIENT and probe.subject in binding.ids:
-                    reading = Reading(numbers, position, binding.run, probe.subject)
+                if probe.role is Role.GRADIENT and probe.subject in binding.ids:
+                    reading = Reading(vector, position, binding.run, probe.subject)
                     found.setdefault(binding.ids[probe.subject], []).append(reading)
         return found
 
@@ -109,7 +108,7 @@ def backward_norms() -> dict[str, Tensor]:
                 "call guarded.register(model) on a module that holds both"
             )
         if not more and (is_distributed() or key not in norms.summed):
-            result[name] = first.readings.vector[first.position]
+            result[name] = first.vector[first.position]
             continue
         # The norm of a sum does not follow from the norms of its terms.
         if parameter is None or is_distributed() or not norms.is_untouched(parameter):

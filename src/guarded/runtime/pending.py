@@ -88,7 +88,7 @@ def safe_point(
     for queue in list(runtime.queues.values()) if thread is None else [runtime.queues[thread]]:
         if not queue or verdict.is_capturing():
             continue
-        while (entry := _next_due(queue, wait)) is not None:
+        while queue and (entry := _next_due(queue, wait)) is not None:
             found = None
             if not math.isfinite(sum(entry.verdict.values())) or runtime.history.has_overflows:  # type: ignore[union-attr]
                 entry.late = just_ended is not entry and just_ended is not entry.records[0].step

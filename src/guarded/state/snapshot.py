@@ -111,9 +111,10 @@ class _Flat:
         return now
 
     def now(self) -> Tensor:
+        """A copy, unless it is one tensor that is too large to be recalled."""
         vector: Tensor = private.flatten(self.live)
         is_a_view = len(self.live) == 1
-        return vector.clone() if is_a_view and self.recalled else vector
+        return vector.clone() if is_a_view and vector.nbytes <= _MOST_RECALLED else vector
 
 
 class _OneByOne:

@@ -31,7 +31,6 @@ from guarded.records.record import (
     record_of,
     records_behind,
 )
-from guarded.records.verdict import Readings
 
 
 @dataclasses.dataclass
@@ -70,7 +69,7 @@ def encode(
                 "graph": shared[key],
                 "step": steps.index(run.step),
                 "forward": numbers[run.forward] if run.forward else None,
-                "readings": _encode_readings(run.readings, tensors),
+                "readings": _encode_readings(run, tensors),
                 "kept": _encode_kept(run.kept, tensors) if run in replays else None,
                 "state": [tensors.mention(v) if isinstance(v, Tensor) else None for v in run.state],
                 "links": [
@@ -134,16 +133,17 @@ def decode(entry: dict[str, Any], tensors: Sequence[Tensor]) -> Saved:
         runs[number] = Record(
             program=programs[fields["graph"]],
             call=call,
-            readings=_decode_readings(fields["readings"]),
+            vector=_decode_readings(fields["readings"]),
             memory=_decode_kept(fields["kept"], tensors),
             forward=None if fields["forward"] is None else runs[fields["forward"]],
             state=[None if n is None else tensors[n] for n in fields["state"]],
-            links={
-                index: Link(tensor=reference(n), grad_fn=grad_fn(maker), from_caller=from_caller)
+            sources=[
+                (index, *Link(reference(n), grad_fn(maker), from_caller))
                 for index, n, from_caller, maker in fields["links"]
-            },
+            ],
             module=None if caller is None else weakref.ref(model.callers[caller][1]),
         )
+        runs[number].values = values.decode(fields["readings"], (), {})
         runs[number].outputs = [None if n is None else reference(n) for n in fields["outputs"]]
         runs[number].losses, runs[number].finals = tuple(fields["losses"]), fields["finals"]
         setattr(contexts[number], RECORD, runs[number])
@@ -193,18 +193,14 @@ def _maker(link: Link, numbers: Mapping[Record, int]) -> dict[str, Any] | None:
     }
 
 
-def _encode_readings(readings: Readings | None, tensors: TensorTable) -> Any:
-    return None if readings is None else values.encode(list(readings.read()), tensors)
+def _encode_readings(run: Record, tensors: TensorTable) -> Any:
+    return None if run.vector is None else values.encode(list(run.read()), tensors)
 
 
-def _decode_readings(entry: Any) -> Readings | None:
+def _decode_readings(entry: Any) -> Tensor | None:
     if entry is None:
         return None
-    readings = Readings(
-        torch.tensor(values.decode(entry, (), {}), dtype=torch.float64, device="cpu")
-    )
-    readings.values = readings.vector.tolist()
-    return readings
+    return torch.tensor(values.decode(entry, (), {}), dtype=torch.float64, device="cpu")
 
 
 def _encode_kept(kept: Kept | None, tensors: TensorTable) -> dict[str, Any]:

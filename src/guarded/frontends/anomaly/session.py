@@ -32,7 +32,7 @@ from guarded.records.entry import Entry
 from guarded.records.outputs import tensors_in
 from guarded.records.program import Program
 from guarded.records.record import Call, Record, Step, record_of
-from guarded.records.verdict import Readings, Verdict
+from guarded.records.verdict import Verdict
 from guarded.runtime import calls, core, pending, steps
 
 
@@ -278,12 +278,12 @@ class Session(ModelTracer):
         if not self.options.ignores(fault.module):
             self._faulty = step
         with dispatch.unobserved():
-            readings = Readings(torch.full((1,), math.nan, dtype=torch.float64, device="cpu"))
+            readings = torch.full((1,), math.nan, dtype=torch.float64, device="cpu")
         call = Call(step)
-        readings.values = [math.nan]
         program = Program.of_readings([Role.RESULT], self.options)
         record = Record(program, call, readings, [], explain=lambda *_: fault)
-        record.losses, entry = (0,), Entry([record], trains=False)
+        record.values, record.losses = [math.nan], (0,)
+        entry = Entry([record], trains=False)
         entry.verdict = Verdict.of([math.nan])
         pending.submit(entry)
 

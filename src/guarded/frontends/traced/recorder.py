@@ -19,7 +19,7 @@ from guarded.records.entry import Entry
 from guarded.records.memory import Memory
 from guarded.records.program import Program
 from guarded.records.record import RECORD, Call, Record
-from guarded.records.verdict import Readings, reads_at_once
+from guarded.records.verdict import reads_at_once
 from guarded.runtime import calls, pending, steps
 
 _CONSTANTS = {"0": False, "1": True, "n": None, "?": None}
@@ -98,7 +98,7 @@ def finish(
     storage, trains = ticket.untyped_storage(), trained > 0
     call, how, memory, state, float16 = getattr(storage, RECORD)
     source, step = how.source, call.step
-    program, readings = source.programs[trains, float16], Readings(verdict.clone())
+    program, readings = source.programs[trains, float16], verdict.clone()
     explain, context = functools.partial(explain_forward, how), weakref.ref(storage)
     record = Record(program, call, readings, memory, state=state, context=context, explain=explain)
     setattr(storage, RECORD, (record, how))

@@ -20,13 +20,12 @@ from guarded.compiler import engine, frames, private
 from guarded.frontends.watching import features, sharding
 from guarded.frontends.watching.features import Features
 from guarded.frontends.watching.gate import Gate
-from guarded.frontends.watching.sighting import Sighting
+from guarded.frontends.watching.sighting import ReadingsOf, Sighting
 from guarded.options import Options
 from guarded.passes.plan import Role
 from guarded.records.entry import Entry
 from guarded.records.program import Place, Program
 from guarded.records.record import Call, Record
-from guarded.records.verdict import Readings
 from guarded.runtime import backward, calls, core, eager, pending
 
 _MOST_SIGHTINGS = 4096
@@ -122,7 +121,8 @@ class Watch:
         outputs, inputs = _names(found), _names(call.inputs)
         float16 = any(tensor.dtype is torch.float16 for tensor, _ in found)
         program = self._program((Role.RESULT,) * (len(outputs) + len(inputs)), float16)
-        readings = Readings(features.read([*found, *call.inputs], found[0][0].device))
+        vector = features.read([*found, *call.inputs], found[0][0].device)
+        run = Record(program, call.call, vector, [], module=weakref.ref(call.module))
         sighting = Sighting(
             module=weakref.ref(call.module),
             root=call.call.root,
@@ -131,14 +131,14 @@ class Watch:
             features=[named for _, named in found],
             inputs=inputs,
             computed=frozenset(_names([p for p in call.inputs if p[0].grad_fn is not None])),
-            forward=readings,
+            forward=ReadingsOf(run),
             stops=self.stop,
         )
         step = call.call.step
         step.witnesses = step.witnesses or collections.deque(maxlen=_MOST_SIGHTINGS)
         step.witnesses.append(sighting.amend)  # type: ignore[attr-defined]
-        module, explain = sighting.module, sighting.explain
-        return Record(program, call.call, readings, [], module=module, explain=explain), sighting
+        run.explain = sighting.explain
+        return run, sighting
 
     def _judge(
         self,
@@ -162,13 +162,14 @@ class Watch:
             dist.all_reduce(shared, dist.ReduceOp.MAX, group=group)
             others = [zero.masked_fill((shared > 0) & ~stop, math.inf), zero + (world - shared)]
             stop = shared[0] > 0
-        readings = sighting.backward = Readings(torch.cat([here, *others]))
+        vector = torch.cat([here, *others])
         # A protected optimizer tells its ranks of a fault, so it needs no alarm from here.
         elsewhere = Role.EVIDENCE if core.runtime.owners else Role.GRADIENT
         roles = (*[Role.GRADIENT] * len(here), elsewhere, Role.EVIDENCE)
         program = self._program(roles, run.program.uses_float16, alarms=True)
         cause, explain = sighting.sender, sighting.explain
-        record = Record(program, run.call, readings, [], run, cause=cause, explain=explain)
+        record = Record(program, run.call, vector, [], run, cause=cause, explain=explain)
+        sighting.backward = ReadingsOf(record)
         backward.join().records.append(record)
         run.step.finished = True
         self._in_backward = engine.backward_id(), weakref.ref(run), sighting

@@ -28,6 +28,17 @@ _MOST_FEATURES_SHOWN = 8
 Found = dict[str, Kind]
 
 
+class ReadingsOf(Readings):
+    """Those of a record, which it does not keep alive."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record.vector)
+        self._record = weakref.ref(record)
+
+    def read(self) -> list[float]:
+        return super().read() if (record := self._record()) is None else record.read()
+
+
 @dataclasses.dataclass(eq=False)
 class Sighting:
     """What one call showed. It holds no tensor but its readings, so its step may keep it."""
