@@ -89,6 +89,13 @@ def test_frames_are_read_in_one_file():
     assert [name for name, used in attributes.items() if used & reading] == ["compiler.frames"]
 
 
+def test_the_files_that_the_guide_to_the_internals_names_exist():
+    guide = (Path(__file__).parents[1] / "docs" / "internals.md").read_text("utf-8")
+    named = {path for path in re.findall(r"`([\w/]+\.py)`", guide) if not path.startswith("tests/")}
+    assert len(named) > 40
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_no_two_classes_have_one_name():
     classes = (node for tree in TREES.values() for node in tree.body if type(node) is ast.ClassDef)
     counts = collections.Counter(node.name for node in classes)
