@@ -69,3 +69,13 @@ def train_a_copied_ddp(rank, as_a_list):
 @pytest.mark.parametrize("as_a_list", [False, True])
 def test_a_ddp_that_no_hook_has_seen_must_be_passed(ranks, as_a_list):
     assert ranks[2].run(train_a_copied_ddp, as_a_list) == [([0, 1, 1], 1)] * 2
+
+
+def train_a_copied_ddp_without_passing_it(rank):
+    ddp = copy.deepcopy(DistributedDataParallel(Model()))
+    ddp.module.compile(backend=guarded.backend(inner="aot_eager"))
+    return train(rank, ddp)
+
+
+def test_a_copied_ddp_is_known_once_a_graph_has_run_in_it(ranks):
+    assert ranks[2].run(train_a_copied_ddp_without_passing_it) == [([0, 1, 1], 1)] * 2

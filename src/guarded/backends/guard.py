@@ -53,8 +53,8 @@ class Guard:
     def __call__(
         self, gm: GraphModule, compile: inner.Compile, *, backward: bool, recycles_outputs: bool
     ) -> inner.Boxed:
-        probed, added, record = self.probe(gm, backward)
-        return self.wrap(record, compile(probed, added), recycles_outputs)
+        probed, added, prepared = self.probe(gm, backward)
+        return self.wrap(prepared, compile(probed, added), recycles_outputs)
 
     def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Probed]:
         # The compiler changes the graph that it is given, and so do we.
@@ -63,21 +63,21 @@ class Guard:
         trains = not backward and has_backward(clean)
         probes = plan_probes(clean.graph, self._ends(clean, signature, trains), self.options.level)
         if probes:
-            verdict, probes = insert_fused(probed.graph, probes, self.options.inner_is_foreign)
-            inner.add_output(probed, verdict)
+            readings, probes = insert_fused(probed.graph, probes, self.options.inner_is_foreign)
+            inner.add_output(probed, readings)
         if self.options.dump_dir is not None:
             kind = "backward" if backward else "forward" if trains else "inference"
             dump(probed, probes, self.options.dump_dir, kind)
         return probed, 1 if probes else 0, Probed(clean, probes, backward, trains)
 
-    def wrap(self, record: Probed, compiled: inner.Boxed, recycles_outputs: bool) -> inner.Boxed:
+    def wrap(self, prepared: Probed, compiled: inner.Boxed, recycles_outputs: bool) -> inner.Boxed:
         program = Program(
-            record.gm,
-            read_signature(record.gm, record.backward, self.arguments),
-            record.probes,
+            prepared.gm,
+            read_signature(prepared.gm, prepared.backward, self.arguments),
+            prepared.probes,
             self.options,
-            backward=record.backward,
-            trains=record.trains,
+            backward=prepared.backward,
+            trains=prepared.trains,
             arguments=self.arguments,
             graph_break=self.graph_break,
             resumed_at=self.resumed_at,
@@ -86,7 +86,7 @@ class Guard:
             recycles_outputs=recycles_outputs,
         )
         sampling.sampler.add(program)
-        run = run_backward if record.backward else run_forward
+        run = run_backward if prepared.backward else run_forward
         return inner.boxed(functools.partial(run, program, compiled))
 
     def cache_key(self) -> str | None:

@@ -10,7 +10,7 @@ from guarded.blame.links import Hop, Site
 from guarded.blame.marks import Lead, Mark
 from guarded.blame.origin import Origin
 from guarded.blame.replay import NotReplayable, Replay, depends_on_updates, replay
-from guarded.blame.tracing.ledger import Read, writers
+from guarded.blame.tracing.logbook import Read, writers
 from guarded.records.entry import Entry
 from guarded.records.record import Record
 

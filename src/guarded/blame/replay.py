@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate, map_arg
 from guarded.blame import draws, marks, places
 from guarded.blame.links import Site, in_forward
 from guarded.blame.marks import Mark
-from guarded.blame.tracing.ledger import MarkLedger
+from guarded.blame.tracing.logbook import Logbook
 from guarded.blame.tracing.marking import Marking, floating
 from guarded.compiler import engine
 from guarded.compiler.dispatch import dense_parts
@@ -75,7 +75,7 @@ class Replay(Interpreter):
         super().__init__(run.program.gm)
         self.extra_traceback = False
         self.record, self.assumptions, self.forward = run, assumptions, forward
-        self.ledger = MarkLedger()
+        self.logbook = Logbook()
         self.marks: dict[Node, Mark] = {}
         self.saved: dict[Node, Any] = {}
         self.guessed: list[Node] = []  # arguments that the run overwrote with non-finite values
@@ -158,7 +158,7 @@ class Replay(Interpreter):
             if (codes := marks.codes_of(dense)) is not None:
                 mark = marks.entering(dense, codes, Site(self.record, node), learned)
                 mark.mask_like &= argument is None or not argument.has_grad
-                self.ledger.write(dense, self.marks.setdefault(node, mark))
+                self.logbook.write(dense, self.marks.setdefault(node, mark))
 
     def _compute(self, node: Node) -> None:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
@@ -167,14 +167,14 @@ class Replay(Interpreter):
         for dense, mark, _ in marking.marks(value):
             mark.site = Site(self.record, node)
             self._relate_to_whole(mark, node)
-            self.ledger.write(dense, mark)
+            self.logbook.write(dense, mark)
             if not marking.written or dense is value:
                 self.marks.setdefault(node, mark)
         if node not in self.marks:  # a view has the marks of the memory that it shows
             self._note(node, value)
 
     def _read(self, dense: Tensor) -> Mark | None:
-        return self.ledger.read(dense)
+        return self.logbook.read(dense)
 
     def _worst_mark(self, value: Any) -> Mark | None:
         found = filter(None, map(self._read, _dense_in(value)))

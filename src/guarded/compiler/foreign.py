@@ -47,13 +47,13 @@ def compile_with(
     only_records = isinstance(function, cudagraphs.CudagraphsBackend)
 
     def compile_half(compiler: Compiler, backward: bool, half: GraphModule, inputs: Any) -> Boxed:
-        probed, added, record = hook.probe(half, backward)
+        probed, added, prepared = hook.probe(half, backward)
         probed = GraphModule(probed, probed.graph)  # TorchScript cannot read torch's lazy subclass
         if added and not only_records:
             own = {node.name for node in half.graph.nodes}
-            return wrap(record, _checked(compiler, name, probed, own, inputs), False)
+            return wrap(prepared, _checked(compiler, name, probed, own, inputs), False)
         compiled = compiler(probed, inputs)
-        return wrap(record, functools.partial(call, compiled), only_records)
+        return wrap(prepared, functools.partial(call, compiled), only_records)
 
     def guarded_aot_autograd(fw_compiler: Compiler, **more: Any) -> AotAutograd:
         for key in ("bw_compiler", "inference_compiler"):

@@ -38,9 +38,9 @@ class Compile(Protocol):
 
 class Hook(Protocol):
     def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Any]:
-        """The graph to compile, how many outputs it has gained, and a record for `wrap`."""
+        """The graph to compile, how many outputs it has gained, and what `wrap` needs."""
 
-    def wrap(self, record: Any, compiled: Boxed, recycles_outputs: bool) -> Boxed: ...
+    def wrap(self, prepared: Any, compiled: Boxed, recycles_outputs: bool) -> Boxed: ...
 
     def cache_key(self) -> str | None:
         """All that `probe` depends on beside the graph, or None if it must see every graph."""
@@ -51,10 +51,10 @@ def wrapping_graphs(hook: Hook, what: str) -> Iterator[Callable[[Any, Boxed, boo
     """Gives `hook.wrap`. If a compilation ends without calling it, the model would be unguarded."""
     has_wrapped = False
 
-    def wrap(record: Any, compiled: Boxed, recycles_outputs: bool) -> Boxed:
+    def wrap(prepared: Any, compiled: Boxed, recycles_outputs: bool) -> Boxed:
         nonlocal has_wrapped
         has_wrapped = True
-        return hook.wrap(record, compiled, recycles_outputs)
+        return hook.wrap(prepared, compiled, recycles_outputs)
 
     yield wrap
     if not has_wrapped:
@@ -108,13 +108,13 @@ def compile_with_inductor(
     caches = described is not None and not freezes and not functorch_config.bundled_autograd_cache
     key = cache.key_of(gm, described or "")
 
-    def wrap_lowered(record: Any, compiled: Any, kwargs: dict[str, Any]) -> Any:
+    def wrap_lowered(prepared: Any, compiled: Any, kwargs: dict[str, Any]) -> Any:
         recycles_outputs = bool(kwargs.get("cudagraphs"))  # off by now if the graph is unfit
         if not isinstance(compiled, CompiledFxGraph):
-            return wrap(record, compiled, recycles_outputs)
+            return wrap(prepared, compiled, recycles_outputs)
         # Inductor goes on to ask this object how the graph was partitioned for CUDA graphs.
         assert compiled.current_callable is not None
-        compiled.current_callable = wrap(record, compiled.current_callable, recycles_outputs)
+        compiled.current_callable = wrap(prepared, compiled.current_callable, recycles_outputs)
         return compiled
 
     def inner_compile(part: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -122,12 +122,12 @@ def compile_with_inductor(
         from guarded.compiler import fusing, scheduling
 
         with scheduling.sorted_before_probing(part, kwargs.get("is_inference", False)):
-            probed, added, record = hook.probe(part, kwargs.get("is_backward", False))
+            probed, added, prepared = hook.probe(part, kwargs.get("is_backward", False))
             with scheduling.ordered_as_without(added), fusing.mindful_of_writes():
                 compiled = _lower(probed, added, inputs, kwargs)
         if isinstance(compiled, CompiledFxGraph):
-            cache.store(compiled, key if caches else None, record)
-        return wrap_lowered(record, compiled, kwargs)
+            cache.store(compiled, key if caches else None, prepared)
+        return wrap_lowered(prepared, compiled, kwargs)
 
     with (
         wrapping_graphs(hook, "the graphs that Inductor compiles") as wrap,
@@ -142,8 +142,8 @@ def compile_with_aot_eager(
     gm: GraphModule, example_inputs: Sequence[Any], hook: Hook
 ) -> Callable[..., Any]:
     def compile_part(backward: bool, part: GraphModule, inputs: Sequence[Any]) -> Boxed:
-        probed, added, record = hook.probe(part, backward)
-        return wrap(record, run_as_is(probed, added), False)
+        probed, added, prepared = hook.probe(part, backward)
+        return wrap(prepared, run_as_is(probed, added), False)
 
     with wrapping_graphs(hook, "the graphs that AOTAutograd makes") as wrap, tracing_every_time():
         return aot_eager(

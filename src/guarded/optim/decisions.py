@@ -34,7 +34,7 @@ _GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
 
 
 class Outcome(NamedTuple):
-    """The head of a step's verdict. See `Flag`."""
+    """The first numbers of a step's row: the counts of `Flag`, the clip's divisor, and the norm."""
 
     skipped: float
     in_a_row: float
@@ -242,7 +242,7 @@ class Decider:
             for entry in () if joins else entries:
                 if entry.verdict is None and entry.upstream_norms is None:
                     entry.verdict = verdict
-        norms_at = HEAD + table.marks.shape[1]
+        norms_at = HEAD + table.levels.shape[1]
         return Decision(
             ruling,
             verdict,

@@ -28,10 +28,10 @@ class Flag(enum.IntEnum):
     """The rows of the table. The first `COUNTED` are also the counts that a step adds to."""
 
     SKIPPED = 0  # so far
-    IN_A_ROW = 1  # bad steps; one that is skipped but not bad was held
+    IN_A_ROW = 1  # bad steps. A spike is not bad, nor is a step that is held before a raise.
     FAULTS = 2  # suspect steps so far
     STEPS = 3
-    SKIP = 4  # this and the next two count steps in a row too, so they are 0 unless they hold now
+    SKIP = 4  # this and the next two count steps in a row, so each is 0 unless it is true now
     SUSPECT = 5  # bad, and maybe not by overflow alone
     CERTAIN = 6  # bad, and not by overflow alone
     # Only with several ranks: when a value first showed that was non-finite and
@@ -56,7 +56,7 @@ class Table(NamedTuple):
     # Zero times a reading is NaN if the reading is NaN or Inf; one times it, only if NaN.
     gains: Tensor
     one: Tensor
-    marks: Tensor  # what a row takes from a column whose product is NaN
+    levels: Tensor  # what a row takes from a column whose product is NaN
     # Each has a 1 for some of the counted flags.
     totals: Tensor
     hold: Tensor
@@ -116,20 +116,20 @@ class Tables:
             columns += [(start + time, *flags) for time, *flags in _meanings(record, others)]  # type: ignore[misc]
             start += len(record.program.order)
         rows = list(Flag)[: None if self._shared else COUNTED]
-        gains, marks = ([[0.0] * len(columns) for _ in rows] for _ in range(2))
+        gains, levels = ([[0.0] * len(columns) for _ in rows] for _ in range(2))
         for at, (time, always, if_nan) in enumerate(columns):
             if not scaled:  # without a scale, every bad step is a fault
                 always, if_nan = (always | _CERTAIN if Flag.SKIP in always else always), set()
             for row in (always | if_nan).intersection(rows):
                 gains[row][at] = float(row not in always)
-                marks[row][at] = 1.0 if row < COUNTED else float(_LATEST - time)
-        gains[Flag.STEPS][0], marks[Flag.STEPS][0] = math.nan, 1.0
+                levels[row][at] = 1.0 if row < COUNTED else float(_LATEST - time)
+        gains[Flag.STEPS][0], levels[Flag.STEPS][0] = math.nan, 1.0
         picks = [
             [float(row in some) for row in range(COUNTED)]
             for some in (_TOTALS, _HOLD, _STOP, _CERTAIN, _STOP | _CERTAIN)
         ]
         wide = widest_dtype(device)
-        flags = (constant(values, torch.float32, device) for values in (marks, *picks))  # type: ignore[arg-type]
+        flags = (constant(values, torch.float32, device) for values in (levels, *picks))  # type: ignore[arg-type]
         slots = None
         if self._place is not None:
             rank, size = self._place

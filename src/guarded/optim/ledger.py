@@ -48,7 +48,10 @@ _steps = operator.attrgetter("steps")
 
 
 class Ledger:
-    """Any thread may read it, as one that saves checkpoints does."""
+    """The runtime's `Owner`. It queues each step, and reports it once its row has arrived.
+
+    Any thread may read it, as one that saves checkpoints does.
+    """
 
     def __init__(self, optimizer: Optimizer, members: list[Optimizer], settings: Settings) -> None:
         self._optimizer, self._members, self._settings = optimizer, members, settings

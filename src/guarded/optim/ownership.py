@@ -53,7 +53,7 @@ class Holdings:
         return [leaf for leaf in leaves if id(leaf) in self.ids and leaf.requires_grad]
 
     def one_reached_by(self, entry: Entry) -> Tensor | None:
-        """If it can, one whose `.grad` has taken a gradient."""
+        """A parameter that this backward has reached, if possible one that has a `.grad`."""
         for run in entry.around:
             for leaf in run.state:
                 if id(leaf) in self.ids and leaf.grad is not None:
@@ -165,7 +165,10 @@ class OpenStep:
             self._give_back(self.claims[:])
 
     def lift_futile_claims(self) -> None:
-        """One that never steps must not hide a backward with which another has spoilt weights."""
+        """Give back each entry whose bad gradients have spoilt weights that nobody protects.
+
+        This optimizer may never step, and the fault would then go unreported.
+        """
         held = frozenset[int]().union(*(owner.holdings.ids for owner in core.runtime.live_owners()))
         claims = [claim for claim in self.claims if not claim.entry.captured]
         pending.send([claim.entry for claim in claims if claim.entry.verdict is None], wait=True)

@@ -74,7 +74,7 @@ def decide(
     total = local = norms.total_of(each, terms.norm_type, terms.narrow)
     values = joined([local, *readings], local.device)
     products = values * table.gains
-    shown = (products != products) * table.marks
+    shown = (products != products) * table.levels
     flags = shown.max(1).values if local.device.type in LAZY_DEVICES else shown.amax(1)
     tickets, scaling = [], terms.scaling
     shortness: Tensor | float = terms.shortness
@@ -102,9 +102,9 @@ def decide(
     if terms.group is not None:
         made = times[Flag.OWN] > times[Flag.RECEIVED]
         is_bad = functools.reduce(torch.logical_or, terms.spoilt, is_non_finite(local[0]))
-        claims = torch.stack([is_bad, made, made & (times[Flag.FORWARD] > 0)])
+        signs = torch.stack([is_bad, made, made & (times[Flag.FORWARD] > 0)])
         sizes = [table.slots[0].index_add(0, table.slots[1], values)] if table.slots else []
-        message = [flags, sharing.tickets(claims, terms.group), *sizes]
+        message = [flags, sharing.tickets(signs, terms.group), *sizes]
         if terms.spike_rule is not None:  # every rank must come to the same limit
             zero, ranks = terms.spike_rule.zero, terms.group.size()
             more = (shortness - 1) / (1 if math.isinf(terms.norm_type) else ranks)
@@ -129,7 +129,7 @@ def decide(
         skipping, history, figures = terms.spike_rule.judge(history, total, steps, shortness)
         flags = torch.maximum(flags, skipping)
 
-    # A total keeps its value. A run of steps keeps it only while its flag holds.
+    # Each count adds its flag. A count of steps in a row also goes back to 0 when its flag is 0.
     counts = torch.addcmul(flags, counts, torch.maximum(table.totals, flags))
     over, divisor = table.one, scaling.in_gradients
     if terms.max_norm is not None:

@@ -14,10 +14,10 @@ from guarded.records.verdict import Verdict
 
 
 class Entry:
-    """The records of one whole backward, or those of a compiled call that has none."""
+    """The records of one whole backward, or those of a compiled call that has had none so far."""
 
     verdict: Verdict | None = None
-    replay: int | None = None  # the step's number, for one replay of a captured entry
+    launch: int | None = None  # of a captured entry: the step in which its CUDA graph was launched
     is_evaluated = False  # it is judged as a call with no backward
     accumulates = False  # it added to gradients that were there
     retained = False  # autograd kept its graph for another backward
@@ -44,7 +44,7 @@ class Entry:
     is_optimized = False  # some optimizer holds weights of its model
     raises = False  # its fault is about to be raised, so the user's code does not go on
     culprit: Any = None  # for a fault file, if no graph holds the fault
-    has_lost_eager_code = False  # its fault was born in some, which only a watch can place
+    has_lost_eager_code = False  # its fault was born on an unknown line of eager code
 
     def __init__(
         self,

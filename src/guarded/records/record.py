@@ -67,10 +67,10 @@ class Call:
     """An outermost call of a module or of a compiled function, with all the graphs in it."""
 
     recomputes = False  # a checkpoint runs it inside a backward
-    graphs = 0  # that have looked for it on the stack
+    graphs = 0  # how many have joined it by reading the stack
     given: dict[int, Sequence[int]] | None = None  # the shapes of its tensors, by their ids
     invocation = NOTHING_KEPT  # its arguments, if it has eager code
-    has_gone_back = False  # it holds a whole step, so its results are only logged
+    has_gone_back = False  # a backward has run inside it, so what it returns is not judged
     # While a compiled call gathers `records`: its frame, and the error that was being handled.
     frame: FrameType | None = None
     handling: BaseException | None = None

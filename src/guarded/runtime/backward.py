@@ -25,10 +25,9 @@ class Backward:
 
     weight: Tensor | None = None  # the first that it has reached
     accumulates = False  # that weight had a gradient already
-    # Of the inputs that are kept beyond it: the bytes that were free, those taken, and any one.
-    room: float | None = None
-    size = 0
-    kept: Kept | None = None
+    room: float | None = None  # the bytes that its inputs may take until the verdict is read
+    size = 0  # the bytes that they do take
+    kept: Kept | None = None  # one of those inputs; when it is freed, all the bytes are free again
 
     def __init__(self, retained: bool) -> None:
         self.retained = retained  # autograd keeps its graph for another

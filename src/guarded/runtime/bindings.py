@@ -17,7 +17,7 @@ _MOST_BINDINGS = 2**14
 
 
 class Binding:
-    """Holds no weight alive."""
+    """What is known of one program with one set of weights. It keeps no weight alive."""
 
     def __init__(self, program: Program, call: Call, module: Any, arguments: Sequence[Any]) -> None:
         self.root, self.module = call.root, module
@@ -29,7 +29,7 @@ class Binding:
         # Learnt from its last call that looked at the stack.
         self.is_whole = False  # it trains, and is all that its compiled call does
         self.is_first = False  # of the graphs in its outermost call
-        self.given: Sequence[int] = ()  # its arguments that this call was given, in that order
+        self.given: Sequence[int] = ()  # the indices of the caller's own arguments, in their order
 
 
 def known(program: Program, arguments: Sequence[Any]) -> Binding | None:

@@ -51,7 +51,7 @@ def new_record(program: Program, arguments: list[Any]) -> Record:
 
 
 def _call_around(binding: bindings.Binding, program: Program, arguments: list[Any]) -> Call | None:
-    """For a graph that is known by its weights. None if it does not run where it last did."""
+    """For a graph that is known by its weights. None if only the stack can tell its call."""
     call = core.runtime.thread.call
     if binding.root is binding.module:  # the graph is the whole model
         call = _begin(binding.root)

@@ -116,17 +116,17 @@ def replays(wait: bool) -> list[Entry]:
     for tape, entry, first in list(_captured):
         for number, row in tape.collect(wait):
             found.append(copy.copy(entry))
-            found[-1].verdict, found[-1].replay = Verdict.of(row), first + number
+            found[-1].verdict, found[-1].launch = Verdict.of(row), first + number
         root = entry.records[0].call.root
         if root is not None and root() is None:  # the model is gone, so let its weights go
             _captured.remove((tape, entry, first))
-    return sorted(found, key=lambda entry: entry.replay)  # type: ignore[arg-type, return-value]
+    return sorted(found, key=lambda entry: entry.launch)  # type: ignore[arg-type, return-value]
 
 
 def show(entry: Entry) -> None:
     """Make its records those of its replay."""
     assert entry.verdict is not None
-    assert entry.replay is not None
+    assert entry.launch is not None
     bind(entry.parts, entry.verdict, 0)
     for step in entry.steps:
-        step.reported, step.number = step.reported and step.number == entry.replay, entry.replay
+        step.reported, step.number = step.reported and step.number == entry.launch, entry.launch

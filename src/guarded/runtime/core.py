@@ -42,7 +42,7 @@ class _Thread(threading.local):
     step: Step | None = None
     call: Call | None = None  # the latest outermost one
     compiled: Call | None = None  # the same, while a compiled call in it gathers its records
-    has_run = False  # a graph has, in the compiled call that is under way
+    has_run = False  # a guarded graph has run since the last compiled call ended
     # Handed from the wrapper around a whole graph to the one inside AOTAutograd, and back.
     arguments: Any = None
     record: Any = None
@@ -73,7 +73,7 @@ class Runtime:
             collections.deque
         )
         self.ended: collections.deque[Any] = collections.deque(maxlen=_MOST_BACKWARDS)
-        self.fresh_starts = 0  # how many of them have found the gradients cleared
+        self.fresh_starts = 0  # how many backward passes have begun with no gradients there
         self.norms: Any = None  # of the gradients in the last backward
         self.wants_stamps = False  # those norms have been asked for
 

@@ -18,7 +18,7 @@ Action = str | Callable[[Fault], object]  # as the option `on_fault`
 
 
 def judge(entry: Entry) -> tuple[Fault, Action] | None:
-    if entry.replay is not None:
+    if entry.launch is not None:
         capture.show(entry)
     sink = entry.first_sink() or (None if entry.backward else overflowed_result(entry))
     if sink is None:
@@ -40,7 +40,7 @@ def judge(entry: Entry) -> tuple[Fault, Action] | None:
         fault.phase == "parameter" and options.ignores(fault.tensor)
     ):
         return None
-    if entry.replay is None:
+    if entry.launch is None:
         fault = steps.numbered(fault, sink[0], entry)
     return recorded(entry, sink, fault), action
 

@@ -46,7 +46,7 @@ def submit(entry: Entry) -> None:
 
 def enqueue(entry: Entry) -> None:
     """For a safe point to judge."""
-    if entry.captured and entry.replay is None:
+    if entry.captured and entry.launch is None:
         if verdict.is_capturing():
             capture.add(entry)
     else:

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from roots import Model, Root
 from support import compiled, fault_of, source_of
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -13,24 +14,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import guarded
 
 GOOD = torch.arange(1.0, 9.0).view(2, 4)
-
-
-class Root(nn.Module):
-    def forward(self, x):
-        return torch.sqrt(x)
-
-
-class Model(nn.Module):
-    """NaN in the forward for a negative input, Inf in the backward for a zero."""
-
-    def __init__(self):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(4))
-        self.root = Root()
-        self.head = nn.Linear(4, 1)
-
-    def forward(self, x):
-        return self.head(self.root(x * self.gain)).mean()
 
 
 def batch(value):

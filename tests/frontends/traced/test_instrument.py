@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from roots import Model, Root
 from support import fault_of, source_of
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -14,24 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import guarded
 from guarded.testing import held_back
-
-
-class Root(nn.Module):
-    def forward(self, x):
-        return torch.sqrt(x)
-
-
-class Model(nn.Module):
-    """NaN in the forward for a negative input, Inf in the backward for a zero."""
-
-    def __init__(self):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(4))
-        self.root = Root()
-        self.head = nn.Linear(4, 1)
-
-    def forward(self, x):
-        return self.head(self.root(x * self.gain)).mean()
 
 
 class Masked(nn.Module):

@@ -19,7 +19,7 @@ from guarded.blame.finding import Culprit, Finding
 from guarded.blame.marks import Blank, Mark
 from guarded.blame.tracing import report
 from guarded.blame.tracing.events import Event, Label, Scene
-from guarded.blame.tracing.ledger import Read, Region, Write, writers
+from guarded.blame.tracing.logbook import Read, Region, Write, writers
 from guarded.compiler import frames
 from guarded.compiler.dispatch import dense_parts
 from guarded.compiler.frames import Caller

@@ -6,6 +6,7 @@ any collective. What else the user's code does, such as to take from an iterator
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,13 +25,14 @@ from guarded.blame.tracing import report
 from guarded.blame.tracing.apart import apart, compilation_off
 from guarded.blame.tracing.calls import ModelTracer, label_arguments
 from guarded.blame.tracing.events import Event
-from guarded.blame.tracing.ledger import writers
+from guarded.blame.tracing.logbook import writers
 from guarded.compiler import dispatch, engine, frames, parallel, private, targets
 from guarded.compiler.dispatch import dense_parts
 from guarded.compiler.frames import Callers
 from guarded.compiler.private import pytree
 from guarded.passes.graphs import written_arguments
 from guarded.passes.operators import HIDE_A_NAN, name_of
+from guarded.patching import replaced
 from guarded.records.ends import End, is_fault
 from guarded.records.memory import Kept
 from guarded.records.outputs import tensors_in, tensors_of_result
@@ -127,7 +129,7 @@ class _Run(ModelTracer):
             changes_arguments = self.journal.note_object((kept.args, kept.kwargs))
             if (module := targets.module_behind(target)) is not None:
                 self._enter(frames.uncompiled(module))
-            label_arguments(self.ledger, module or target, kept.args, kept.kwargs)
+            label_arguments(self.logbook, module or target, kept.args, kept.kwargs)
             self.journal.note_containers_of(kept.owner)
             with self:
                 result = target(*kept.args, **kept.kwargs)
@@ -135,7 +137,7 @@ class _Run(ModelTracer):
             mark = next(self._faults(tensors_of_result(result)), None)
             if mark is None:
                 raise NotReplayable("a second, eager run of the call stayed finite")
-            found = report.fault_behind(mark, reached, self.ledger.epoch)
+            found = report.fault_behind(mark, reached, self.logbook.epoch)
             if found.phase == "parameter" and found.tensor in self._updated_buffers():
                 raise NotReplayable(f"the faulty step itself may have spoilt `{found.tensor}`")
             return _unsure(found, "its arguments") if changes_arguments() else found
@@ -159,7 +161,7 @@ class _Run(ModelTracer):
         return result
 
     def _before_writing(self, value: Tensor) -> None:
-        if not all(map(self.ledger.has_made, dense_parts(value))):
+        if not all(map(self.logbook.has_made, dense_parts(value))):
             self.journal.note_tensor(value)
         # The faulty step has updated this buffer too. Its NaN would hide the cause in this run.
         if id(value) in self.bad_buffers:
@@ -269,9 +271,8 @@ class _Run(ModelTracer):
                     stack.enter_context(torch.get_device_module(device).device(device))
             if self.kept.autocast is not None:
                 stack.enter_context(torch.autocast(*self.kept.autocast, cache_enabled=False))
-            # A reentrant checkpoint would add to `.grad`, so its function is simply called.
-            CheckpointFunction.apply = _without_checkpoint  # type: ignore[method-assign]
-            stack.callback(delattr, CheckpointFunction, "apply")
+            apply = functools.partial(_without_checkpoint, CheckpointFunction.apply)
+            stack.enter_context(replaced(CheckpointFunction, "apply", staticmethod(apply)))
             yield
 
 
@@ -288,8 +289,9 @@ def _has_integers(result: Any) -> bool:
     )
 
 
-def _without_checkpoint(function: Any, preserves_random_state: bool, *args: Any) -> Any:
-    return function(*args)
+def _without_checkpoint(apply: Any, function: Any, preserves_random_state: bool, *args: Any) -> Any:
+    """A reentrant checkpoint would add to `.grad`. Other threads still get theirs."""
+    return function(*args) if is_running() else apply(function, preserves_random_state, *args)
 
 
 def _taking_a_generator(op: Any) -> Any:

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from guarded.blame import names
 from guarded.blame.places import user_place
 from guarded.blame.tracing.events import Event, Label, Scene
-from guarded.blame.tracing.ledger import MarkLedger
+from guarded.blame.tracing.logbook import Logbook
 from guarded.blame.tracing.tracer import Tracer
 from guarded.compiler import frames
 from guarded.compiler.dispatch import dense_parts
@@ -21,7 +21,7 @@ class ModelTracer(Tracer):
 
     def __init__(self) -> None:
         super().__init__()
-        self.names = KnownModules(self.ledger)
+        self.names = KnownModules(self.logbook)
 
     def scene(self, callers: Callers) -> Scene:
         for frame in callers.modules():
@@ -37,8 +37,8 @@ class ModelTracer(Tracer):
 class KnownModules:
     """The names of the modules that a tracer has met, which it needs for each operator."""
 
-    def __init__(self, ledger: MarkLedger) -> None:
-        self._ledger = ledger
+    def __init__(self, logbook: Logbook) -> None:
+        self._logbook = logbook
         self._names = WeakIdKeyDictionary()
 
     def of(self, module: nn.Module) -> str | None:
@@ -63,17 +63,17 @@ class KnownModules:
                 full_name = names.plain(f"{path}.{name}".lstrip("."))
                 label = Label("parameter", full_name, isinstance(value, nn.Parameter))
                 for dense in readable_parts(value) if value.grad_fn is None else ():
-                    self._ledger.label(dense, label)
+                    self._logbook.label(dense, label)
 
 
-def label_arguments(ledger: MarkLedger, target: Any, args: Any, kwargs: Any) -> None:
+def label_arguments(logbook: Logbook, target: Any, args: Any, kwargs: Any) -> None:
     for name, argument in names.of_arguments(target, args, kwargs).items():
         for path, value in pytree.tree_flatten_with_path(argument)[0]:
             is_data = isinstance(value, Tensor) and value.grad_fn is None
             for dense in readable_parts(value) if is_data else ():
-                known = ledger.label_of(dense)
+                known = logbook.label_of(dense)
                 if known is None or known.phase == "input":
-                    ledger.label(dense, Label("input", name + pytree.keystr(path)))
+                    logbook.label(dense, Label("input", name + pytree.keystr(path)))
 
 
 def readable_parts(value: Tensor) -> list[Tensor]:

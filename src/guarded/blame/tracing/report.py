@@ -10,7 +10,7 @@ from guarded.blame.finding import Finding, Rows
 from guarded.blame.marks import Birth, Mark
 from guarded.blame.origin import failure
 from guarded.blame.tracing.events import Event, Scene
-from guarded.blame.tracing.ledger import Read, writers
+from guarded.blame.tracing.logbook import Read, writers
 
 
 def fault_behind(mark: Mark, reached: str, epoch: int) -> Finding:

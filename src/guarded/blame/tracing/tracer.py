@@ -12,7 +12,7 @@ from guarded.blame.finding import Culprit
 from guarded.blame.marks import Mark
 from guarded.blame.tracing.derivatives import Derivatives, Forward
 from guarded.blame.tracing.events import Event, Label, Scene
-from guarded.blame.tracing.ledger import MarkLedger
+from guarded.blame.tracing.logbook import Logbook
 from guarded.blame.tracing.marking import LIFT, Marking, floating
 from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.dispatch import dense_parts
@@ -38,7 +38,7 @@ class Tracer(dispatch.TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ledger, self.derivatives = MarkLedger(), Derivatives()
+        self.logbook, self.derivatives = Logbook(), Derivatives()
         self.garbage: float | None = None  # what to fill uninitialised memory with
         self.latest_nan: Mark | None = None
 
@@ -53,12 +53,12 @@ class Tracer(dispatch.TorchDispatchMode):
 
     def name_of(self, value: Tensor) -> str | None:
         """Of a dense tensor, if it is an argument of a model or belongs to one."""
-        label = self.ledger.label_of(value)
+        label = self.logbook.label_of(value)
         return label and label.name
 
     def read(self, value: Tensor, callers: Callers) -> Mark | None:
         """The mark of a dense tensor, or None if it is finite."""
-        mark = self.ledger.read(value)
+        mark = self.logbook.read(value)
         if mark is not None and (mark.site.label or not mark.site.writes):
             read = mark.site
             read.scene = self.scene(callers)
@@ -124,7 +124,7 @@ class _Observation:
     def note_results(self, marking: Marking, result: Any) -> None:
         tracer = self.tracer
         for dense, _ in marking.made(result):
-            tracer.ledger.note_made(dense)
+            tracer.logbook.note_made(dense)
             if self.rule.form is Form.UNINITIALISED and tracer.garbage is not None:
                 dense.fill_(tracer.garbage)
         if self.forward is not None and self.is_risky:
@@ -137,13 +137,13 @@ class _Observation:
                 mark.unread = [first.nan]
             mark.site = self._event(marking, mark, operands)
             tracer.revise(mark.site, mark.kind)
-            tracer.ledger.write(dense, mark)
+            tracer.logbook.write(dense, mark)
             if mark.kind == "nan" and self.rule.form is not Form.UNINITIALISED:
                 tracer.latest_nan = mark
 
     def _event(self, marking: Marking, mark: Mark, operands: list[Tensor]) -> Event:
         op = "tensor" if marking.op is LIFT else public_name(self.name).removeprefix("foreach_")
-        event = Event(self._scene(), "forward", op, self.tracer.ledger.epoch)
+        event = Event(self._scene(), "forward", op, self.tracer.logbook.epoch)
         event.literal = any(isinstance(v, float) and not math.isfinite(v) for v in mark.leaves)
         inputs: list[tuple[str, Tensor]] = []
         if self._is_derivative():

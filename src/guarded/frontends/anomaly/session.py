@@ -17,7 +17,7 @@ from guarded.blame.finding import Finding, describe
 from guarded.blame.marks import Mark
 from guarded.blame.tracing import report
 from guarded.blame.tracing.calls import ModelTracer, label_arguments
-from guarded.blame.tracing.ledger import writers
+from guarded.blame.tracing.logbook import writers
 from guarded.compiler import dispatch, engine, frames
 from guarded.compiler.dispatch import dense_parts
 from guarded.compiler.frames import Callers
@@ -92,7 +92,7 @@ class Session(ModelTracer):
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a decorated function."""
         with dispatch.unobserved():
-            label_arguments(self.ledger, function, args, kwargs)
+            label_arguments(self.logbook, function, args, kwargs)
         backwards, result = self._backwards, function(*args, **kwargs)
         # What a function returns after its own backward is only logged.
         if self._backwards == backwards and self._forward is None and not engine.in_backward():
@@ -104,7 +104,7 @@ class Session(ModelTracer):
         if self.latest_nan is None or (self._step is not None and self._step is self._faulty):
             return None
         with dispatch.unobserved():
-            found = report.fault_behind(self.latest_nan, "", self.ledger.epoch)
+            found = report.fault_behind(self.latest_nan, "", self.logbook.epoch)
         return describe(found, self._step.number if self._step else 0)
 
     def close(self) -> None:
@@ -142,7 +142,7 @@ class Session(ModelTracer):
         if starts:
             self._forward = None
             self._step = calls.join_eagerly()[0].step
-            self._forward = _Forward(frame, dispatch.latest_node_number(), [*self.ledger.alive()])
+            self._forward = _Forward(frame, dispatch.latest_node_number(), [*self.logbook.alive()])
             if not frames.is_module_call(frame):
                 handling = sys.exc_info()[1]
                 frames.on_return(frame, functools.partial(self._after_compiled, frame, handling))
@@ -154,7 +154,7 @@ class Session(ModelTracer):
             if not any(buffers.root is root for buffers in self._forward.buffers):
                 self._forward.buffers.append(BuffersBefore(root))
         if starts:
-            label_arguments(self.ledger, *frames.call_in(frame))
+            label_arguments(self.logbook, *frames.call_in(frame))
 
     def _after_compiled(self, frame: FrameType, handling: BaseException | None) -> None:
         call = self._forward
@@ -168,7 +168,7 @@ class Session(ModelTracer):
         self._root = None  # its frame holds the result of a module
         trains = dispatch.latest_node_number() != call.first_node
         with dispatch.unobserved():
-            for mark in () if trains else self.ledger.alive():
+            for mark in () if trains else self.logbook.alive():
                 if mark not in call.known and is_fault(End.RESULT, mark.kind):
                     self._found(mark, "the result")
         self._end_forward((), trains)
@@ -233,7 +233,7 @@ class Session(ModelTracer):
             return
         reached = advice.gradients_reached(bad[0][0], len(bad))
         with dispatch.unobserved():
-            fault = report.fault_behind(bad[0][1], reached, self.ledger.epoch)
+            fault = report.fault_behind(bad[0][1], reached, self.logbook.epoch)
         if fault.place is None and backward.compiled:
             return  # the graph's own blame has the line
         setting = self.options.loss_scaling
@@ -252,7 +252,7 @@ class Session(ModelTracer):
         return self._step
 
     def _end_step(self) -> None:
-        self.ledger.epoch += 1
+        self.logbook.epoch += 1
         step, self._step, self.latest_nan = self._step, None, None
         if step is not None:
             step.finished = True
@@ -271,7 +271,7 @@ class Session(ModelTracer):
 
     def _found(self, mark: Mark, reached: str) -> None:
         if self._step is None or self._step is not self._faulty:
-            self._submit(report.fault_behind(mark, reached, self.ledger.epoch))
+            self._submit(report.fault_behind(mark, reached, self.logbook.epoch))
 
     def _submit(self, fault: Finding) -> None:
         step = self._open_step()

@@ -179,7 +179,7 @@ class TracedReplay(Replay):
             full_name = self.full_name(name) if is_attribute else name + pytree.keystr(path)
             label = Label("parameter" if learned or is_attribute else "input", full_name, learned)
             for dense in dense_parts(leaf):
-                self.tracer.ledger.label(dense, label)
+                self.tracer.logbook.label(dense, label)
             return leaf
 
         return pytree.tree_map_with_path(copy, value)

@@ -1,6 +1,6 @@
 """Which operator wrote each non-finite element that is in memory.
 
-The ledger is kept by storage, not by tensor. So views need no record, a write through one view is
+The logbook is kept by storage, not by tensor. So views need no record, a write through one view is
 seen through all others, and a tensor that autograd saved is known again in the backward.
 """
 
@@ -57,7 +57,7 @@ class Read:
     culprit: Culprit | None = None
 
 
-class MarkLedger:
+class Logbook:
     def __init__(self) -> None:
         self.epoch = 0
         self._writes = WeakIdKeyDictionary()  # storage -> tuple of Write, oldest first
