@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import compiled, fault_of
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import guarded
 
@@ -114,3 +115,72 @@ def test_a_traced_graph_has_the_same_losses(delivery):
     checked(x, torch.tensor(math.nan))[1].backward()
     guarded.check()
     assert fault_of(lambda: checked(x, torch.tensor(math.inf))[0].backward()).kind == "inf"
+
+
+def infinite_if(is_bad, out):
+    """A loss whose gradients stay finite."""
+    return (out - (math.inf if is_bad else 0.0)).abs().mean()
+
+
+def has_moved(model, optimizer):
+    before = model.weight.clone()
+    optimizer.step()
+    guarded.check()
+    return not torch.equal(before, model.weight)
+
+
+def trained(model):
+    return compiled(model), guarded.protect(torch.optim.SGD(model.parameters(), 0.1))
+
+
+def test_a_probed_loss_is_in_each_backward_through_its_graph(delivery, caplog):
+    forward, optimizer = trained(model := nn.Linear(4, 4))
+    for is_bad in (False, True, False):
+        loss = guarded.probe_loss(infinite_if(is_bad, forward(torch.ones(4))))
+        torch.autograd.grad(loss, model.weight, retain_graph=True)
+        optimizer.zero_grad()
+        loss.backward()
+        assert has_moved(model, optimizer) != is_bad
+    assert [message[:14] for message in caplog.messages] == ["Skipped step 1"]
+
+
+def test_a_bad_loss_skips_its_optimizer_though_another_has_gone_back_first(delivery):
+    maker, critic = nn.Linear(4, 4), nn.Linear(4, 4)
+    (make, of_maker), (judge, of_critic) = trained(maker), trained(critic)
+    for is_bad in (False, True, False):
+        scores = judge(made := make(torch.ones(4)))
+        first = guarded.probe_loss(scores.mean())
+        second = guarded.probe_loss(infinite_if(is_bad, made) - scores.mean())
+        of_critic.zero_grad(), of_maker.zero_grad()
+        first.backward(inputs=[*critic.parameters()], retain_graph=True)
+        second.backward(inputs=[*maker.parameters()])
+        of_critic.step()
+        assert has_moved(maker, of_maker) != is_bad
+
+
+@pytest.mark.parametrize("is_after_the_step", [False, True])
+def test_a_loss_that_is_probed_late_never_skips_the_next_step(is_after_the_step, delivery, caplog):
+    forward, optimizer = trained(model := nn.Linear(4, 4))
+    for is_bad in (False, True, False):
+        optimizer.zero_grad()
+        (loss := infinite_if(is_bad, forward(torch.ones(4)))).backward()
+        if is_after_the_step:
+            assert has_moved(model, optimizer)
+        guarded.probe_loss(loss)
+        if not is_after_the_step:
+            assert has_moved(model, optimizer) != is_bad
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_loss_inside_a_checkpoint_skips_its_step(use_reentrant, delivery):
+    class WithLoss(nn.Linear):
+        def forward(self, x, target):
+            return (super().forward(x) - target).abs().mean()
+
+    forward, optimizer = trained(model := WithLoss(4, 4))
+    for target in (0.0, math.inf, 0.0):
+        optimizer.zero_grad()
+        given = torch.ones(4, requires_grad=True), torch.tensor(target)
+        checkpoint(forward, *given, use_reentrant=use_reentrant).backward()
+        assert has_moved(model, optimizer) == (target == 0)

@@ -94,23 +94,24 @@ def has_hook(compiled_call: FrameType, hook: Any) -> bool:
 calling_frame = functools.partial(sys._getframe, 1)  # in a hook: that of the compiled call
 
 
-def locate(hook: Any = None) -> tuple[FrameType | None, dict[str, Any] | None, Any, Any]:
+def locate(hook: Any = None) -> tuple[FrameType | None, dict[str, Any] | None, Any, Any, int]:
     """What lies around the caller. Hold none of it for longer than the call.
 
     Returns the frame of the outermost compiled call, the variables of the outermost call of any
-    kind, and weak references to the outermost module and the innermost. The compiled function
-    gets `hook`, unless it has one of ours.
+    kind, weak references to the outermost module and the innermost, and how many frames up the
+    outermost call is. The compiled function gets `hook`, unless it has one of ours.
     """
     frame: Any = sys._getframe(1)
     compiled = outermost = innermost = root = module = variables = None
+    height = depth = 0
     while frame is not None:
         code = frame.f_code
         if code is _MODULE_CALL:
-            outermost = frame
+            outermost, depth = frame, height
             innermost = innermost or frame
         elif code is _COMPILED_CALL:
-            compiled = frame
-        frame = frame.f_back
+            compiled, depth = frame, height
+        frame, height = frame.f_back, height + 1
     if compiled is not None:
         variables = compiled.f_locals
         if hook is not None and _hooks.isdisjoint(hooks := variables["self"].enter_exit_hooks):
@@ -120,7 +121,34 @@ def locate(hook: Any = None) -> tuple[FrameType | None, dict[str, Any] | None, A
         variables = outermost.f_locals
         root = weakref.ref(_unwrapped(variables["self"]))
         module = root if innermost is outermost else weakref.ref(module_of(innermost))
-    return compiled, variables, root, module
+    return compiled, variables, root, module, depth
+
+
+def outermost_at(depth: int, root: Any) -> dict[str, Any] | None:
+    """The variables of the outermost call, if that is still what `locate` has found."""
+    try:
+        frame: Any = sys._getframe(depth + 1)
+    except ValueError:
+        return None
+    above = frame.f_back
+    while above is not None:
+        if above.f_code is _MODULE_CALL or above.f_code is _COMPILED_CALL:
+            return None
+        above = above.f_back
+    if frame.f_code is _MODULE_CALL and root is not None:
+        variables = frame.f_locals
+        return variables if _unwrapped(variables["self"]) is root() else None
+    return frame.f_locals if frame.f_code is _COMPILED_CALL else None
+
+
+def is_traced_from_the_top(compiled: FrameType) -> bool:
+    """Inside a graph: whether it stands for the first function in that call, and not a deeper one.
+
+    Dynamo runs a function that it cannot trace eagerly, and compiles those that this calls.
+    """
+    inside = itertools.takewhile(lambda frame: frame is not compiled, callers().frames)
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in inside]
+    return sum(package not in ("", "torch") for package in packages) <= 1
 
 
 def node_of_forward() -> Any:
@@ -142,23 +170,9 @@ def roots_of_backward(thread: int) -> Sequence[Any]:
     return () if frame is None else frame.f_locals["t_outputs"]
 
 
-def outermost_module() -> tuple[dict[str, Any], Any]:
-    """The variables of the outermost call of a module, and a weak reference to that, or None."""
-    frame: Any = sys._getframe(1)
-    outermost = None
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            outermost = frame
-        frame = frame.f_back
-    if outermost is None:
-        return {}, None
-    variables = outermost.f_locals
-    return variables, weakref.ref(_unwrapped(variables["self"]))
-
-
 def outermost_module_call() -> tuple[torch.nn.Module, Any, Any]:
     """The module, with its args and kwargs. There must be one."""
-    variables, _ = outermost_module()
+    variables: Any = locate()[1]
     return variables["self"], variables["args"], variables["kwargs"]
 
 

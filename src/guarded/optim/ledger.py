@@ -29,6 +29,7 @@ from guarded.optim.monitor import Monitor
 from guarded.optim.ownership import Holdings, OpenStep, disown
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
+from guarded.records.record import Record
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing
 from guarded.runtime import capture, core, pending, steps
 from guarded.runtime.repeats import Repeats
@@ -173,6 +174,12 @@ class Ledger:
                 self._raise(describe(dataclasses.replace(found, note=note), number))
             if (fault := self._limits.reason_not_to_save(self._settings.max_skips)) is not None:
                 raise NonFiniteError(fault)
+
+    def will_judge(self, record: Record) -> bool:
+        """Whether it is part of a step that has not been read."""
+        with self.lock:
+            claims = [*self.open_step.claims, *(c for step in self._unread for c in step.claims)]
+        return any(record in claim.entry.around for claim in claims)
 
     def lift_futile_claims(self) -> None:
         with self.lock:

@@ -59,9 +59,11 @@ def probe_with(loss: Any, options: Options) -> Tensor:
             hook = functools.partial(_going_back, weakref.ref(record))
             record.context = weakref.ref(hook)
             node.register_prehook(hook)
-    for owner in core.runtime.live_owners() if node is None and entry.trains else ():
-        owner.open_step.adopt_detached(entry)
-    if not entry.owners:
+    is_late = any(source.went_back for source in sources)
+    for owner in core.runtime.live_owners() if entry.trains and (node is None or is_late) else ():
+        owner.open_step.adopt_late(entry)
+    entry.is_taken = bool(entry.owners)
+    if not entry.owners or is_late:  # another backward may still come
         pending.submit(entry)
     return value if value.dim() == 0 else value.reshape(())
 

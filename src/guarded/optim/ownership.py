@@ -115,8 +115,8 @@ class OpenStep:
         if self.claims[0].entry.stepped_on or len(self.claims) > pending.BACKLOG // 2:
             self._shorten()
 
-    def adopt_detached(self, entry: Entry) -> None:
-        """A loss with no history goes with the backward before it."""
+    def adopt_late(self, entry: Entry) -> None:
+        """A loss that is detached, or is probed late, goes with the backward before it."""
         if self.claims and (last := self.claims[-1]).entry.steps[-1] is entry.steps[-1]:
             claim = self._claim(entry)
             claim.leaf, claim.version = last.leaf, last.version

@@ -18,7 +18,7 @@ class Entry:
 
     verdict: Verdict | None = None
     launch: int | None = None  # of a captured entry: the step in which its CUDA graph was launched
-    is_evaluated = False  # it is judged as a call with no backward
+    is_taken = False  # a call that a backward or a safe point has taken, to judge it
     accumulates = False  # it added to gradients that were there
     retained = False  # autograd kept its graph for another backward
     scaled = False  # a loss scaler looks after its overflowing gradients

@@ -67,7 +67,6 @@ class Call:
     """An outermost call of a module or of a compiled function, with all the graphs in it."""
 
     recomputes = False  # a checkpoint runs it inside a backward
-    graphs = 0  # how many have joined it by reading the stack
     given: dict[int, Sequence[int]] | None = None  # the shapes of its tensors, by their ids
     invocation = NOTHING_KEPT  # its arguments, if it has eager code
     has_gone_back = False  # a backward has run inside it, so what it returns is not judged
@@ -153,6 +152,11 @@ class Record(Readings):
     def probed(self) -> Iterator[tuple[Probe, float]]:
         return zip(self.program.probes, self.read(), strict=True)
 
+    def let_go_of_nodes(self) -> None:
+        """For a forward whose backward cannot run. Blame still finds the records before it."""
+        self.sources = [(i, tensor, stand_in(node), own) for i, tensor, node, own in self.sources]
+        vars(self).pop("links", None)
+
     def is_unusual(self) -> bool:
         fired = self.fired()
         return bool(fired) and not self.harmless.issuperset(fired)
@@ -167,6 +171,13 @@ class EagerNode:
 
     def name(self) -> str:
         return self._name
+
+
+def stand_in(node: Any) -> EagerNode | None:
+    if node is None or isinstance(node, EagerNode):
+        return node
+    behind = [EagerNode("", (), record) for record in records_behind(node)]
+    return EagerNode(engine.name_of(node), behind, record_of(node))
 
 
 def record_of(node: Any) -> Record | None:

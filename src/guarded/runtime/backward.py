@@ -142,7 +142,7 @@ def _count_kept(whole: Backward) -> None:
 def _add_forwards(entry: Entry) -> None:
     """The rest of the calls that the backward went through, and the loss that it started from."""
     call = entry.records[0].call
-    waiting = pending.take_forwards(call.step)
+    waiting = pending.take_forwards(entry)
     forwards = [record for other in waiting for record in other.records]
     entry.beside = [leaf for other in waiting for leaf in other.beside]
     entry.opaque = any(other.opaque for other in waiting)

@@ -1,6 +1,8 @@
 """What is worked out once for a graph and the weights that it runs with, and not in each step."""
 
+import collections
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from guarded.compiler import parallel
+from guarded.compiler import frames, parallel, private
 from guarded.records.program import Program
 from guarded.records.record import Call, Record, Step
 from guarded.runtime import core
@@ -23,13 +25,14 @@ class Binding:
         self.root, self.module = call.root, module
         self.ids = {index: id(arguments[index]) for index in program.state}
         self.run = Record(program, Call(Step(0, 0, []), call.root), None, [], module=module)
+        self.is_told_by_weights = False  # no other module of its model holds them all
         self.owners: object = None  # the protected optimizers that have been told of it
         self.needs_stamps = True  # see `fused_norms.py`
-        self.weight: object = None  # a weak reference, which ends the binding with that weight
-        # Learnt from its last call that looked at the stack.
+        self.lives: list[object] = []  # weak references, which end it with a weight or its model
+        # Learnt from its last call that looked at the whole stack.
+        self.depth = 0  # of the outermost call
+        self.is_from_the_top = False  # no function of its compiled call runs eagerly around it
         self.is_whole = False  # it trains, and is all that its compiled call does
-        self.is_first = False  # of the graphs in its outermost call
-        self.given: Sequence[int] = ()  # the indices of the caller's own arguments, in their order
 
 
 def known(program: Program, arguments: Sequence[Any]) -> Binding | None:
@@ -41,7 +44,9 @@ def known(program: Program, arguments: Sequence[Any]) -> Binding | None:
     return binding  # type: ignore[no-any-return]
 
 
-def find(program: Program, call: Call, module: Any, arguments: Sequence[Any]) -> Binding:
+def find(
+    program: Program, call: Call, module: Any, arguments: Sequence[Any], depth: int
+) -> Binding:
     runtime, state = core.runtime, program.state_among(arguments)
     # The binding holds these weak references, so their ids cannot come to mean other modules.
     key = program, *map(id, state), id(call.root), id(module)
@@ -52,22 +57,35 @@ def find(program: Program, call: Call, module: Any, arguments: Sequence[Any]) ->
             return binding
         runtime.bindings[key] = binding
         runtime.census.note(Record(program, call, None, [], state=arguments, module=module))
-        if call.root is not None and (root := call.root()) is not None:
-            parallel.note_ddps([root])
-        if state:
-            binding.weight = weakref.ref(state[0], functools.partial(_drop, runtime.bindings, key))
-    if state and not call.recomputes:
+        root = None if call.root is None else call.root()
+        parallel.note_ddps([] if root is None else [root])
+        binding.is_told_by_weights = _has_its_own(module and module(), root, state)
+        drop = functools.partial(_drop, runtime.bindings, key)
+        binding.lives = [weakref.ref(v, drop) for v in (*state[:1], root) if v is not None]
+    if binding.is_told_by_weights and not call.recomputes:
         runtime.bindings[key[:-2]] = binding
     if binding.owners is not runtime.owners and not call.captured:
         binding.owners = runtime.owners
         with torch.no_grad():
             for owner in runtime.live_owners():
                 owner.keeper.meet(program, arguments, call.root)
-    if program.trains and not call.recomputes:
-        places = {id(arguments[index]): index for index in program.activations}
-        binding.given = [places[key] for key in call.given or () if key in places]
-        binding.is_first = call.graphs == 0
+    may_be_whole = program.trains and not (program.is_part or call.recomputes or call.records)
+    if call.frame is not None and may_be_whole:
+        binding.depth, binding.is_from_the_top = depth, frames.is_traced_from_the_top(call.frame)
     return binding
+
+
+def _has_its_own(module: Any, root: nn.Module | None, state: Sequence[Any]) -> bool:
+    if root is None or module is root:
+        return bool(state)
+    inside, in_all = _times_held(module), _times_held(root)
+    return any(0 < inside[key] == in_all[key] for key in map(id, state))
+
+
+def _times_held(module: nn.Module) -> collections.Counter[int]:
+    tables = (private.parameters_of, private.buffers_of)
+    held = (table(part).values() for part in module.modules() for table in tables)
+    return collections.Counter(map(id, itertools.chain(*held)))
 
 
 def _drop(bindings: dict[Any, Any], key: tuple[Any, ...], _: object) -> None:

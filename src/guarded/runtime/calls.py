@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,61 +26,67 @@ from guarded.runtime import (
     unguarded,
 )
 
-# Among the variables of an outermost call: its `Call`. A frame has no weak references, and to hold
-# it would hold its tensors, so this is how its later blocks find that they are not the first.
-_CALL = "__guarded_call__"
+_OPEN = "__guarded_call__"
+
+
+class _Open:
+    """Lies among the variables of an outermost call, and so is freed when that returns.
+
+    A frame has no weak references, and to hold it would hold its tensors.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
 
 
 def new_record(program: Program, arguments: list[Any]) -> Record:
     """For a forward graph that is about to run.
 
-    Only a graph that is not all of its compiled call, or is new, needs a close look at the stack.
+    One that is all of its compiled call is known by its weights. Then the stack is looked at only
+    once in each outermost call, to see that this is the call that it was before.
     """
     thread = core.runtime.thread
     thread.has_run = True
     is_plain = thread.compiled is None and engine.backward_id() == -1
     binding = bindings.known(program, arguments) if is_plain else None
-    call = None if binding is None else _call_around(binding, program, arguments)
+    call = None if binding is None else _open_call(binding.root)
+    if call is None and binding is not None:
+        variables = frames.outermost_at(binding.depth, binding.root)
+        if variables is not None:
+            call = _join(None, variables, binding.root)
+            if call.invocation is NOTHING_KEPT and binding.root is not binding.module:
+                invocations.keep(call, variables, program)
     if call is None or binding is None:
-        frame, variables, root, module = frames.locate(END_OF_CALL)
+        frame, variables, root, module, depth = frames.locate(END_OF_CALL)
         call = _join(frame, variables, root)
-        binding = bindings.find(program, call, module, arguments)
-        call.graphs += 1
+        binding = bindings.find(program, call, module, arguments, depth)
         if call.invocation is NOTHING_KEPT and (program.is_part or root is not module):
             invocations.keep(call, variables, program)
     return Record(program, call, None, [], None, arguments, binding.module, binding)
 
 
-def _call_around(binding: bindings.Binding, program: Program, arguments: list[Any]) -> Call | None:
-    """For a graph that is known by its weights. None if only the stack can tell its call."""
-    call = core.runtime.thread.call
-    if binding.root is binding.module:  # the graph is the whole model
-        call = _begin(binding.root)
-        call.given = {id(arguments[i]): arguments[i].shape for i in binding.given}
-    elif binding.is_first:
-        variables, root = frames.outermost_module()
-        if root is not binding.root or _CALL in variables:
-            return None
-        call = _join(None, variables, root)
-        call.graphs = 1
-        invocations.keep(call, variables, program)
-    elif call is None or call.root is not binding.root or call.step.finished:
-        return None
-    return call
+def _open_call(root: Any) -> Call | None:
+    """The call of this model that is under way, if a graph has run in it."""
+    found = core.runtime.thread.open()
+    # An error that is kept holds the frames of a call that has ended.
+    is_open = found is not None and found.call.root is root and not found.call.step.finished
+    return found.call if is_open else None
 
 
 def _join(compiled: Any, variables: dict[str, Any] | None, root: Any) -> Call:
-    """The call that `frames.locate` has found."""
+    """The call that has been found on the stack."""
     thread = core.runtime.thread
     if (call := thread.compiled) is not None:
         if call.frame is compiled:
             return call
         _submit(_close(call), trains=True)  # an interrupt kept it from ending
-    call = variables.get(_CALL) if variables else None
-    if call is None:
+    if variables and _OPEN in variables:
+        call = variables[_OPEN].call
+    else:
         call = _begin(root) if engine.backward_id() == -1 else _begin_recomputation(root)
         if variables:
-            variables[_CALL] = call
+            variables[_OPEN] = _Open(call)
+            thread.open = weakref.ref(variables[_OPEN])
             given = tensors_in([*variables["args"], *variables["kwargs"].values()])
             call.given = {id(value): () if value.is_nested else value.shape for value in given}
     if compiled is not None:
@@ -91,7 +98,7 @@ def join_eagerly() -> tuple[Call, bool]:
     """For probes outside a graph: a call of their own, and whether a compiled one is under way."""
     if rerun.is_running():
         raise NotReplayable("the call holds probes of its own, which would record it again")
-    compiled, variables, root, _ = frames.locate(_END_OF_ANY_CALL)
+    compiled, variables, root, *_ = frames.locate(_END_OF_ANY_CALL)
     call = _join(compiled, variables, root)
     return Call(call.step, call.root, call.captured), compiled is not None
 
@@ -109,8 +116,7 @@ def _begin(root: Any) -> Call:
         if runtime.census.unreviewed:
             runtime.census.review()
     step.root = root
-    call = runtime.thread.call = Call(step, root, verdict.is_capturing())
-    return call
+    return Call(step, root, verdict.is_capturing())
 
 
 def _begin_recomputation(root: Any) -> Call:
@@ -143,6 +149,8 @@ def _end_compiled_call() -> None:
     error = sys.exc_info()[1]
     failed = error is not call.handling
     records = _close(call)
+    if records and call.recomputes and not failed:
+        results.declare_recomputed(records, frames.result_of(frame))
     if not records or call.recomputes:
         return
     if failed and error is not None:
@@ -153,7 +161,8 @@ def _end_compiled_call() -> None:
     result, last = frames.result_of(frame), records[-1]
     trains = results.declare(records, result)
     if last.binding is not None and last.program.trains:
-        last.binding.is_whole = len(records) == 1 and results.are_its_own(last, result)
+        is_alone = len(records) == 1 and last.binding.is_from_the_top
+        last.binding.is_whole = is_alone and results.are_its_own(last, result)
     _submit(records, trains)
     if not trains:
         call.step.finished = True

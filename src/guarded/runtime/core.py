@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from guarded.fault import Fault
 from guarded.records.entry import Entry
 from guarded.records.history import History
-from guarded.records.record import Call, Step
+from guarded.records.record import Call, Record, Step
 from guarded.runtime.coverage import Census
 
 _Part = TypeVar("_Part")
@@ -31,6 +31,7 @@ class Owner(Protocol):
     @property
     def raises(self) -> bool: ...
     def settle(self, wait: bool, polls: bool = False) -> None: ...
+    def will_judge(self, record: Record) -> bool: ...
     def lift_futile_claims(self) -> None: ...
     def require_finite(self) -> None: ...
     def nan_behind_an_error(self) -> Fault | None: ...
@@ -40,8 +41,8 @@ class Owner(Protocol):
 
 class _Thread(threading.local):
     step: Step | None = None
-    call: Call | None = None  # the latest outermost one
-    compiled: Call | None = None  # the same, while a compiled call in it gathers its records
+    open: Any = staticmethod(lambda: None)  # gives the outermost call that is under way
+    compiled: Call | None = None  # that call, while a compiled one in it gathers its records
     has_run = False  # a guarded graph has run since the last compiled call ended
     # Handed from the wrapper around a whole graph to the one inside AOTAutograd, and back.
     arguments: Any = None

@@ -25,7 +25,8 @@ def judge(entry: Entry) -> tuple[Fault, Action] | None:
         if (entry.backward or not entry.trains) and not any(s.reported for s in entry.steps):
             _learn_from(entry)
         return None
-    if sink[0].step.reported:
+    # One backward through a forward may have been thrown away, while another is part of a step.
+    if sink[0].step.reported or any(o.will_judge(sink[0]) for o in core.runtime.live_owners()):
         return None
     options, fault = sink[0].program.options, None
     action = _action_for(entry, options)

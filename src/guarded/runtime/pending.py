@@ -53,12 +53,16 @@ def enqueue(entry: Entry) -> None:
         core.runtime.queues[entry.thread].append(entry)
 
 
-def take_forwards(step: Step) -> list[Entry]:
-    """The waiting calls whose backward has just run."""
+def take_forwards(backward: Entry) -> list[Entry]:
+    """The waiting calls that it has gone through. They wait on if autograd keeps their graph."""
+    passed, step = set(backward.around), backward.records[0].step
     with core.runtime.lock:
         waiting = core.runtime.forwards
-        taken = [e for e in waiting if e.had_backward() or _has_no_node(e, step)]
-        waiting[:] = [entry for entry in waiting if entry not in taken]
+        taken = [e for e in waiting if not passed.isdisjoint(e.records) or _has_no_node(e, step)]
+        if not backward.retained:
+            waiting[:] = [entry for entry in waiting if entry not in taken]
+    for entry in taken:
+        entry.is_taken = True
     return taken
 
 
@@ -128,8 +132,8 @@ def _review_forwards(thread: int | None, wait: bool) -> None:
 
 def _evaluate(entry: Entry) -> None:
     matters = any(r.losses or r.finals or r.program.updates_state for r in entry.records)
-    if matters and not entry.is_evaluated:
-        entry.is_evaluated = True
+    if matters and not entry.is_taken:
+        entry.is_taken = True
         enqueue(entry)
 
 
@@ -137,7 +141,11 @@ def _may_go_back(entry: Entry, wait: bool) -> bool:
     step = entry.records[0].step
     if _has_no_node(entry, step):
         return step is core.runtime.latest and not wait
-    return any(record.context and record.context() is not None for record in entry.records)
+    for record in reversed(entry.records):
+        if record.context is not None and record.context() is not None:
+            return True
+        record.let_go_of_nodes()  # or it would keep those of the earlier graphs alive
+    return False
 
 
 def _has_no_node(entry: Entry, step: Step) -> bool:

@@ -30,11 +30,20 @@ def declare(records: list[Record], result: Any) -> bool:
 
 def are_its_own(record: Record, result: Any) -> bool:
     """Whether a call with one graph has returned that graph's results, and has no eager code."""
-    if record.program.is_part or result is frames.UNKNOWN:
-        return not record.program.is_part
-    outputs = {id(reference()) for reference in record.outputs if reference is not None}
-    trained = [value for value in tensors_of_result(result) if value.requires_grad]
-    return bool(trained) and outputs.issuperset(map(id, trained))
+    if result is frames.UNKNOWN:
+        return True
+    outputs = [reference() for reference in record.outputs if reference is not None]
+    # A graph also returns what the code has stored in an attribute, which is no result.
+    made = {id(value) for value in outputs if value is None or value.requires_grad}
+    return bool(made) and made == {id(v) for v in tensors_of_result(result) if v.requires_grad}
+
+
+def declare_recomputed(records: list[Record], result: Any) -> None:
+    """A reentrant checkpoint's first pass has no gradients, so only this one can show its loss."""
+    for value in _surviving(records) if result is frames.UNKNOWN else tensors_of_result(result):
+        if value.grad_fn is not None and value.numel() == 1:
+            for record, index in _places_of(records, value):
+                _await_use(record, index, value)
 
 
 def note_numbers(record: Record) -> None:
@@ -56,10 +65,14 @@ def _declare_losses(records: list[Record], numbers: list[Tensor], has_rivals: bo
         if not has_rivals or value.grad_fn is None:
             record.losses = (*record.losses, index)
             continue
-        hook = functools.partial(_note_use, weakref.ref(record), index, value.output_nr)
-        value.grad_fn.register_prehook(hook)
+        _await_use(record, index, value)
         if (record, index) in known or not known:  # for the case that no backward comes
             record.finals = (*record.finals, index)
+
+
+def _await_use(record: Record, index: int, value: Any) -> None:
+    hook = functools.partial(_note_use, weakref.ref(record), index, value.output_nr)
+    value.grad_fn.register_prehook(hook)
 
 
 @frames.never_traced

@@ -54,7 +54,8 @@ class ModelState:
     def add(self, models: Iterable[nn.Module], in_a_forward: bool = False) -> None:
         """Keep these for good. A model replaces any of its parts that were added before."""
         known = {id(part) for model in self._models for part in model.modules()}
-        if fresh := [model for model in models if id(model) not in known]:
+        parts = known.difference(map(id, self._models))
+        if fresh := [m for m in models if id(m) not in known and not _only_lists(m, parts)]:
             inner = {id(part) for model in fresh for part in [*model.modules()][1:]}
             self._models = [model for model in self._models + fresh if id(model) not in inner]
             self._scan(in_a_forward)
@@ -294,6 +295,11 @@ class ModelState:
             recalled={slot for slot in copied if not slot.changes},
         )
         self._checksums.track(summed)
+
+
+def _only_lists(model: nn.Module, parts: set[int]) -> bool:
+    """As `model[:2]` does, which is a new module each time."""
+    return type(model) is nn.Sequential and parts.issuperset(map(id, model.children()))
 
 
 def _after_load(model: nn.Module | None) -> None:
