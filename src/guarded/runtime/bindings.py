@@ -76,8 +76,8 @@ def find(
 
 
 def _has_its_own(module: Any, root: nn.Module | None, state: Sequence[Any]) -> bool:
-    if root is None or module is root:
-        return bool(state)
+    if root is None or module is None or module is root:
+        return bool(state) and module is root
     inside, in_all = _times_held(module), _times_held(root)
     return any(0 < inside[key] == in_all[key] for key in map(id, state))
 

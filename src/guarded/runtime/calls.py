@@ -29,7 +29,7 @@ from guarded.runtime import (
 _OPEN = "__guarded_call__"
 
 
-class _Open:
+class _OpenCall:
     """Lies among the variables of an outermost call, and so is freed when that returns.
 
     A frame has no weak references, and to hold it would hold its tensors.
@@ -85,7 +85,7 @@ def _join(compiled: Any, variables: dict[str, Any] | None, root: Any) -> Call:
     else:
         call = _begin(root) if engine.backward_id() == -1 else _begin_recomputation(root)
         if variables:
-            variables[_OPEN] = _Open(call)
+            variables[_OPEN] = _OpenCall(call)
             thread.open = weakref.ref(variables[_OPEN])
             given = tensors_in([*variables["args"], *variables["kwargs"].values()])
             call.given = {id(value): () if value.is_nested else value.shape for value in given}
