@@ -124,3 +124,13 @@ def test_inputs_that_cuda_graphs_would_overwrite_are_copied():
     del given
     assert alive() is None
     assert torch.equal(kept.inputs[0], torch.ones(4))
+
+
+def test_a_small_input_is_kept_where_its_gradient_has_no_room():
+    def widened(x):
+        return x.sqrt().sum(), x.sum(1, keepdim=True) * torch.ones(2**17)
+
+    x = torch.tensor([[1.0, 1.0], [1.0, -1.0]], requires_grad=True)
+    with guarded.testing.held_back(2):
+        fault = fault_of(lambda: sum(v.square().sum() for v in compiled(widened)(x)).backward())
+    assert (fault.op, fault.exact) == ("sqrt", True)

@@ -140,3 +140,18 @@ def test_a_dropped_forward_with_a_graph_break_is_let_go(protects, delivery):
     for _ in range(10):
         call(batch())
     assert len(core.runtime.forwards) <= 1
+
+
+@needs_results
+def test_an_evaluation_that_is_known_has_the_same_final_results(delivery):
+    class Scored(Block):
+        def forward(self, x, counts):
+            out = super().forward(x)
+            return {"loss": nn.functional.mse_loss(out, x), "figure": out.mean() * counts.log()}
+
+    call = compiled(Scored())
+    with torch.no_grad():
+        for _ in range(3):
+            assert call(batch(), -torch.ones(()))["figure"].isnan()
+            guarded.check()
+        assert fault_of(lambda: call(batch(math.nan), torch.ones(()))).tensor == "x"

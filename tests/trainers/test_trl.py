@@ -28,7 +28,7 @@ def make(tmp_path):
         tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
     )
 
-    def make(name, reentrant=False, inner="aot_eager", new_token=True, **arguments):
+    def make(name, reentrant=False, inner="aot_eager", new_token=True, rerun=None, **arguments):
         model, texts = scenario.llama(), []
         for row in scenario.rows():
             texts.append([WORDS[index] for index in row["input_ids"]])
@@ -54,7 +54,7 @@ def make(tmp_path):
             processing_class=tokenizer,
             peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"),
             callbacks=[scenario.Planting],
-            backend=guarded.backend(inner=inner),
+            backend=guarded.backend(inner=inner, rerun=rerun),
         )
 
     return make
@@ -78,7 +78,7 @@ def test_bad_steps_are_skipped_and_the_run_resumes(make, name, options):
 
 def test_a_fault_in_the_eager_loss_of_dpo_gets_its_line(make):
     """The reference model gave both answers of one pair a probability of 0."""
-    trainer = make("DPO", new_token=False, precompute_ref_log_probs=True)
+    trainer = make("DPO", new_token=False, rerun=True, precompute_ref_log_probs=True)
     impossible = dict.fromkeys(["ref_chosen_logps", "ref_rejected_logps"], -math.inf)
     trainer.train_dataset = trainer.train_dataset.map(
         lambda row, index: {**row, **impossible} if index == 2 * BAD_BATCH else row,

@@ -13,6 +13,7 @@ from torch import Tensor
 LAZY_DEVICES = ("lazy", "xla", "hpu")
 _HAVE_EVENTS = ("cuda", "xpu")
 _MOST_SIZES = 64
+_CPU = torch.device("cpu")
 
 clock: Any = None  # set by `guarded.testing.held_back`
 
@@ -32,6 +33,8 @@ class Readings:
         """Waits unless their verdict has arrived. So does `fired`."""
         if self.vector is None:
             return []
+        if self.values is None and reads_at_once(self.vector.device):
+            self.values = self.vector.tolist()
         if self.values is None:
             verdict = self.verdict or Verdict(self.vector, [self])
             self.values = verdict.values_of(self.vector)
@@ -111,7 +114,7 @@ def joined(vectors: list[Tensor], device: torch.device | None = None) -> Tensor:
 
 
 def reads_at_once(device: torch.device) -> bool:
-    return clock is None and device.type == "cpu"
+    return clock is None and device == _CPU
 
 
 def is_capturing() -> bool:

@@ -45,12 +45,11 @@ class Backward:
         done = [] if self.retained else record.forward.memory  # type: ignore[union-attr]
         if self.room is None:
             self.room = room_in(None, record.call.step)
-        size = self.size + record.memory[0].size + (done[0].size if done else 0)
-        if size <= self.room:
-            self.size, self.kept = size, record.memory[0]
-        else:
-            record.memory.clear()
-            done.clear()
+        for memory in filter(None, (done, record.memory)):  # a forward can be replayed alone
+            if self.size + memory[0].size <= self.room:
+                self.size, self.kept = self.size + memory[0].size, memory[0]
+            else:
+                memory.clear()
 
 
 def join() -> Backward:

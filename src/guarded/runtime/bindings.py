@@ -32,7 +32,8 @@ class Binding:
         # Learnt from its last call that looked at the whole stack.
         self.depth = 0  # of the outermost call
         self.is_from_the_top = False  # no function of its compiled call runs eagerly around it
-        self.is_whole = False  # it trains, and is all that its compiled call does
+        self.is_whole = False  # it is all that its compiled call does
+        self.finals: Sequence[int] = ()  # of that call, if it has no gradients
 
 
 def known(program: Program, arguments: Sequence[Any]) -> Binding | None:
@@ -69,7 +70,7 @@ def find(
         with torch.no_grad():
             for owner in runtime.live_owners():
                 owner.keeper.meet(program, arguments, call.root)
-    may_be_whole = program.trains and not (program.is_part or call.recomputes or call.records)
+    may_be_whole = not (program.is_part or call.recomputes or call.records)
     if call.frame is not None and may_be_whole:
         binding.depth, binding.is_from_the_top = depth, frames.is_traced_from_the_top(call.frame)
     return binding

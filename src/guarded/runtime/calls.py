@@ -48,6 +48,7 @@ def new_record(program: Program, arguments: list[Any]) -> Record:
     thread = core.runtime.thread
     thread.has_run = True
     is_plain = thread.compiled is None and engine.backward_id() == -1
+    is_plain = is_plain and (program.trains or not engine.in_function_forward())
     binding = bindings.known(program, arguments) if is_plain else None
     call = None if binding is None else _open_call(binding.root)
     if call is None and binding is not None:
@@ -140,6 +141,9 @@ def _end_compiled_call() -> None:
     thread = core.runtime.thread
     call, has_run, thread.has_run = thread.compiled, thread.has_run, False
     if call is None and has_run:
+        if (ended := thread.evaluated) is not None:
+            thread.evaluated = None
+            _end_evaluation(ended)
         return
     frame = frames.calling_frame()
     if call is None and frames.has_hook(frame, END_OF_CALL):
@@ -160,15 +164,22 @@ def _end_compiled_call() -> None:
         return
     result, last = frames.result_of(frame), records[-1]
     trains = results.declare(records, result)
-    if last.binding is not None and last.program.trains:
+    if last.binding is not None:
         is_alone = len(records) == 1 and last.binding.is_from_the_top
+        is_alone = is_alone and trains == last.program.trains
         last.binding.is_whole = is_alone and results.are_its_own(last, result)
+        last.binding.finals = last.finals
     _submit(records, trains)
     if not trains:
-        call.step.finished = True
-        # The late verdicts of all the blocks of a model go together, at the next safe point.
-        if last.module is call.root or verdict.reads_at_once(last.program.devices[-1]):
-            pending.safe_point(call.step.thread, just_ended=call.step)
+        _end_evaluation(last)
+
+
+def _end_evaluation(last: Record) -> None:
+    call = last.call
+    call.step.finished = True
+    # The late verdicts of all the blocks of a model go together, at the next safe point.
+    if last.module is call.root or verdict.reads_at_once(last.program.devices[-1]):
+        pending.safe_point(call.step.thread, just_ended=call.step)
 
 
 def _after_call_with_no_graph(frame: Any) -> None:
@@ -189,7 +200,10 @@ _END_OF_ANY_CALL = frames.at_end_of_calls(_end_compiled_call)  # whose backend m
 
 def end_whole_graph(record: Record, values: Sequence[Any]) -> None:
     """A graph that is all of its compiled call has the results of that call."""
-    if record.program.probed_results or record.program.updates_state:
+    if not record.program.trains:
+        record.finals, core.runtime.thread.evaluated = record.binding.finals, record
+        _submit([record], trains=False)
+    elif record.program.probed_results or record.program.updates_state:
         results.declare([record], values)
         _submit([record], trains=True)
 

@@ -44,6 +44,7 @@ class _Thread(threading.local):
     open: Any = staticmethod(lambda: None)  # gives the outermost call that is under way
     compiled: Call | None = None  # that call, while a compiled one in it gathers its records
     has_run = False  # a guarded graph has run since the last compiled call ended
+    evaluated: Record | None = None  # a known graph without gradients, until its call ends
     # Handed from the wrapper around a whole graph to the one inside AOTAutograd, and back.
     arguments: Any = None
     record: Any = None
