@@ -412,3 +412,13 @@ def test_rows_that_fail_only_under_blown_up_weights_are_not_named(is_inside):
     model = compiled(lambda x: loss(layer(x)) if is_inside else layer(x))
     fault = fault_of(lambda: (model(x) if is_inside else loss(model(x))).backward())
     assert fault.samples == ()
+
+
+def test_time_steps_that_are_pooled_are_not_taken_for_samples():
+    class Pooled(nn.Linear):
+        def forward(self, x, y):
+            return functional.mse_loss(super().forward(x).mean(0).sum(-1), y)
+
+    x = torch.randn(12, 5, 4)
+    x[9, 3, 0] = math.nan
+    assert fault_of(lambda: compiled(Pooled(4, 4))(x, torch.zeros(5)).backward()).samples == ()

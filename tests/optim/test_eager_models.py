@@ -4,6 +4,7 @@ import math
 import pickle
 import subprocess
 import sys
+import traceback
 
 import pytest
 import torch
@@ -86,3 +87,32 @@ def test_an_error_that_ends_the_run_is_told_where_the_nan_came_from():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 1
     assert "NaN probably came in with the input `input`, step 1" in done.stderr
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_each_call_before_a_backward_is_seen(place, delivery):
+    model, optimizer = build()
+    for microbatch in range(2):
+        (model(GOOD) + model(BAD if microbatch == place else GOOD)).backward()
+    optimizer.step()
+    guarded.check()
+    assert (optimizer.last_fault.phase, optimizer.last_fault.microbatch) == ("input", place)
+    assert not model._forward_hooks
+
+
+def test_an_error_is_told_of_an_argument_that_is_gone():
+    model, _optimizer = build()
+    try:
+        with torch.no_grad():
+            torch.distributions.Normal(model(BAD.clone()), 1.0, validate_args=True)
+    except ValueError as error:
+        guarded.check()
+        told = "".join(traceback.format_exception(error))
+    assert "came in with the input `features`" in told
+
+
+def test_a_protected_model_can_be_exported_strictly():
+    script = SCRIPT.replace('float("nan")', "2.0")
+    script += "torch.export.export(policy, (observations,), strict=True)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

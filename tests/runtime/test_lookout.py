@@ -371,3 +371,14 @@ def test_a_bad_weight_of_an_eager_teacher_is_named_the_second_time():
     student, x = compiled(nn.Linear(4, 4)), torch.ones(2, 4)
     _, second = (fault_of(lambda: F.mse_loss(student(x), teacher(x)).backward()) for _ in range(2))
     assert (second.phase, second.tensor) == ("parameter", "weight")
+
+
+@pytest.mark.parametrize("longest_page", [100, lookout._LONGEST_PAGE])
+def test_a_long_evaluation_in_eager_code_does_not_end_it(longest_page, monkeypatch):
+    monkeypatch.setattr(lookout, "_LONGEST_PAGE", longest_page)
+    monkeypatch.setattr(lookout, "MOST_OPERATORS", 50)
+    loop = Loop(steep)
+    loop.run(steps=6, bad=[1])
+    for _ in range(2000):
+        FUTURE.float()
+    assert_true_then_exact(loop.run(steps=16, bad=[12]), "sqrt")

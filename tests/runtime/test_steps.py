@@ -167,3 +167,24 @@ def test_a_registered_model_that_has_resumed_lends_its_count_to_no_other():
     state = optimizer.state_dict()
     optimizer.load_state_dict({**state, "guarded": {**state["guarded"], "steps": 100}})
     assert numbers((3, "1")) == (3, 1)
+
+
+class Subclass(torch.optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def test_a_step_that_calls_its_parents_counts_once(delivery):
+    torch.optim.AdamW(nn.Linear(1, 1).parameters())  # now torch runs its hooks around both
+    assert numbers((3, "2"), make=Subclass) == (3, 2)
+
+
+def test_a_frozen_block_is_part_of_its_micro_batch(delivery):
+    faults, blocks = [], [nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1)]
+    model = nn.Sequential(*(compiled(block, on_fault=faults.append) for block in blocks))
+    optimizer = torch.optim.SGD(blocks[1].parameters())
+    for value in (1.0, 1.0, torch.nan):
+        model(torch.full((2, 4), value)).sum().backward()
+    optimizer.step()
+    guarded.check()
+    assert (faults[0].step, faults[0].microbatch) == (0, 2)

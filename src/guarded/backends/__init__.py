@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch.fx import GraphModule
 
 from guarded.backends.compiled_autograd import around_backward, warn
@@ -70,6 +71,7 @@ class Backend:
             frames.resumed_at(),
             frames.traced_modules(),
             current_autocast(),
+            torch.is_grad_enabled(),
         )
         if settings is not None:
             compiled = inner.compile_with_inductor(gm, example_inputs, guard, settings)

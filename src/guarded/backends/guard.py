@@ -49,6 +49,7 @@ class Guard:
     resumed_at: Place | None = None
     modules: Sequence["weakref.ref[nn.Module]"] = ()
     autocast: tuple[str, torch.dtype] | None = None  # AOTAutograd hides it while the graph runs
+    grad_enabled: bool = False  # this too
 
     def __call__(
         self, gm: GraphModule, compile: inner.Compile, *, backward: bool, recycles_outputs: bool
@@ -83,6 +84,7 @@ class Guard:
             resumed_at=self.resumed_at,
             modules=self.modules,
             autocast=self.autocast,
+            grad_enabled=self.grad_enabled,
             recycles_outputs=recycles_outputs,
         )
         sampling.sampler.add(program)

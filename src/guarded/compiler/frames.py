@@ -21,7 +21,7 @@ from torch._dynamo import convert_frame, eval_frame, utils
 from torch._functorch import aot_autograd, eager_transforms
 from torch.utils import checkpoint
 
-from guarded.compiler import engine
+from guarded.compiler import engine, private
 from guarded.compiler.interfaces import unsupported
 from guarded.patching import replaced
 
@@ -388,6 +388,14 @@ def is_creating_state_for_a_checkpoint() -> bool:
         if (frame := frame.f_back) is None or frame.f_code.co_name == "_init_optim_state":
             return frame is not None
     return False
+
+
+def is_inner_step(optimizer: Any) -> bool:
+    """In a step hook: whether it runs for a subclass's call of `super().step()`."""
+    if type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    steps = (frame for frame in callers().frames if frame.f_code is private.HOOKED_STEP)
+    return sum(frame.f_locals["args"][0] is optimizer for frame in steps) > 1
 
 
 def is_held(reference: "weakref.ref[torch.Tensor]", ours: int) -> bool:

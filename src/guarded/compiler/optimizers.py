@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from guarded.compiler.frames import never_traced
+from guarded.compiler.frames import is_inner_step, never_traced
 
 Listener = Callable[[Any], object]
 
@@ -27,7 +27,7 @@ def listen(built: Listener, stepped: Listener, scaling: Listener) -> None:
 
     @never_traced
     def after_step(optimizer: Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or is_inner_step(optimizer)):
             latest[:] = [id(optimizer)]
             stepped(optimizer)
 

@@ -18,7 +18,7 @@ WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
 COMPILED_MODULE_CALL = "_compiled_call_impl"  # where `Module.compile` puts its result
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 
-_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 version_of = operator.attrgetter("_version")  # of a tensor: counts the writes in place
 children_of = operator.attrgetter("_modules")
@@ -122,7 +122,7 @@ def is_step_observed(optimizer: Any) -> bool:
         has_step_hooks(optimizer)
         or has_global_step_hooks()
         or has_patched_step(optimizer)
-        or getattr(type(optimizer).step, "__code__", None) is not _HOOKED_STEP
+        or getattr(type(optimizer).step, "__code__", None) is not HOOKED_STEP
         or torch.autograd._profiler_enabled()
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch._dynamo import eval_frame
+from torch._dynamo import convert_frame, eval_frame
 
 from guarded.compiler.frames import never_traced
 
@@ -24,8 +24,7 @@ def on_compile(kind: type, callback: Callable[[Any, Any], None]) -> None:
 
     @functools.wraps(compile)
     def compile_and_tell(context: Any, target: Any) -> Any:
-        for listener in before_any_compile:
-            listener.before_compile()
+        _tell_listeners()
         result = compile(context, target)
         backend = eval_frame.innermost_backend(context.callback)
         if isinstance(getattr(backend, "compiler_fn", backend), kind):
@@ -36,6 +35,24 @@ def on_compile(kind: type, callback: Callable[[Any, Any], None]) -> None:
     never_traced(compile_and_tell)  # compiled autograd compiles inside a compiled call
 
     eval_frame.OptimizeContext.__call__ = compile_and_tell  # type: ignore[method-assign, assignment]
+
+
+def _tell_listeners() -> None:
+    for listener in before_any_compile:
+        listener.before_compile()
+
+
+@functools.cache
+def count_exports_as_compiles() -> None:
+    """A strict `torch.export` fails while there is any global forward hook."""
+    find = convert_frame.get_traced_fn
+
+    @functools.wraps(find)
+    def tell_and_find(*args: Any, **kwargs: Any) -> Any:
+        _tell_listeners()
+        return find(*args, **kwargs)
+
+    convert_frame.get_traced_fn = tell_and_find
 
 
 def module_behind(target: Any) -> nn.Module | None:

@@ -1,7 +1,8 @@
 """See the arguments of a model that runs eagerly, of which no graph tells.
 
-A hook on the model would be saved with it. So one on all modules waits for the next forward that
-trains, and comes off. torch.compile would compile again for it, so its first use ends this.
+A hook on the model would be saved with it. So one on all modules waits for the model's next call,
+and comes off for the length of that. torch.compile would compile again for it, so its first use
+ends this.
 """
 
 import functools
@@ -30,17 +31,20 @@ class Seen(NamedTuple):
 
     shapes: list[Sequence[int]]
     peaks: dict[str, Tensor]  # by argument: its largest element, so that a mask of -inf is finite
+    microbatch: int = 0
 
 
 class EagerCalls:
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
         self._seen: list[Seen] = []  # since the last step
-        self._latest: dict[str, weakref.ref[Tensor]] = {}  # the data of the latest call
+        self.latest = Seen([], {})  # with gradients or without
+        self._has_gone_back = False  # a backward has run since the last of those calls
         self._inner: set[int] = set()  # the ids of modules that others call
         self._hooks: dict[str, Any] = {}
         weakref.finalize(self, _remove, self._hooks)
         targets.before_any_compile.add(self)
+        targets.count_exports_as_compiles()
         self._await_forward()
 
     def take(self) -> list[Seen]:
@@ -49,18 +53,14 @@ class EagerCalls:
         self._await_forward()
         return seen
 
-    def latest(self) -> Seen:
-        alive = {
-            name: value for name, known in self._latest.items() if (value := known()) is not None
-        }
-        return Seen([], _peaks(alive))
-
     def before_compile(self) -> None:
         _remove(self._hooks)
 
     def _await_forward(self, *_: Any) -> None:
+        if (handle := self._hooks.pop("return", None)) is not None:
+            handle.remove()
         if "forward" not in self._hooks and not frames.has_compiled():
-            hook = functools.partial(_call_weakly, weakref.WeakMethod(self._before_forward))
+            hook = _weakly(self._before_forward)
             self._hooks["forward"] = nn.modules.module.register_module_forward_pre_hook(hook)
 
     def _before_forward(self, module: nn.Module, _: Any) -> None:
@@ -69,39 +69,40 @@ class EagerCalls:
         root, args, kwargs = frames.outermost_module_call()
         if module is not root:
             self._inner.add(id(module))
-        elif self.note(root, args, kwargs):
-            self._await_backward()
+        elif self.note(root, args, kwargs) and (handle := self._hooks.pop("forward", None)):
+            handle.remove()
+            hook = _weakly(self._await_forward)
+            self._hooks["return"] = root.register_forward_hook(hook, always_call=True)
 
     def note(self, model: nn.Module, args: Any, kwargs: Any) -> bool:
-        """Returns whether the call may be part of the next step."""
+        """Returns whether it is a call of a model that this optimizer trains."""
         if self._holdings.ids.isdisjoint(map(id, model.parameters())) or _is_traced():
             return False
-        data = _data_among(frames.uncompiled(model), args, kwargs)
-        self._latest = {name: weakref.ref(value) for name, value in data.items()}
-        if not torch.is_grad_enabled():
-            return False
         given = [value for value in tensors_in([*args, *kwargs.values()]) if not value.is_nested]
-        accumulates = (weight := self._first_weight()) is not None and weight.grad is not None
-        earlier = self._seen[-_MOST_CALLS:] if accumulates else []
-        self._seen = [*earlier, Seen([value.shape for value in given], _peaks(data))]
+        data = _data_among(frames.uncompiled(model), args, kwargs)
+        self.latest = Seen([value.shape for value in given], _peaks(data))
+        if torch.is_grad_enabled() and (weight := self._first_weight()) is not None:
+            if "backward" not in self._hooks:
+                hook = _weakly(self._after_backward)
+                self._hooks["backward"] = weight.register_post_accumulate_grad_hook(hook)
+            is_thrown_away = self._has_gone_back and weight.grad is None
+            earlier = [] if is_thrown_away else self._seen[-_MOST_CALLS:]
+            microbatch = earlier[-1].microbatch + self._has_gone_back if earlier else 0
+            self._seen = [*earlier, self.latest._replace(microbatch=microbatch)]
+            self._has_gone_back = False
         return True
 
-    def _await_backward(self) -> None:
-        """The hook comes off until then, and goes on again for the next micro-batch."""
-        if (handle := self._hooks.pop("forward", None)) is not None:
-            handle.remove()
-        if "backward" not in self._hooks and (weight := self._first_weight()) is not None:
-            hook = functools.partial(_call_weakly, weakref.WeakMethod(self._await_forward))
-            self._hooks["backward"] = weight.register_post_accumulate_grad_hook(hook)
+    def _after_backward(self, _: Tensor) -> None:
+        self._has_gone_back = True
 
     def _first_weight(self) -> Tensor | None:
         return next((p for p in self._holdings.parameters if p.requires_grad and p.is_leaf), None)
 
 
 def bad_input(calls: Sequence[Seen], healthy: Sequence[Seen]) -> tuple[int, Finding] | None:
-    """The first call with a NaN in an argument that held none in a healthy step. This waits."""
+    """The first micro-batch with a NaN in an argument that held none before. This waits."""
     masked = {name for call in healthy for name, peak in call.peaks.items() if not peak < math.inf}
-    for index, call in enumerate(calls):
+    for call in calls:
         for name, peak in call.peaks.items():
             if name not in masked and not peak < math.inf:
                 kind, caveat = (
@@ -109,7 +110,7 @@ def bad_input(calls: Sequence[Seen], healthy: Sequence[Seen]) -> tuple[int, Find
                     "the model ran eagerly, so its way was not seen",
                 )
                 why = advice.why("input", None, kind, ())
-                return index, Finding("input", kind, tensor=name, why=why, caveat=caveat)
+                return call.microbatch, Finding("input", kind, tensor=name, why=why, caveat=caveat)
     return None
 
 
@@ -141,6 +142,10 @@ def _peaks(data: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _is_traced() -> bool:
     return torch.jit.is_tracing() or dispatch.is_tracing() or is_capturing()
+
+
+def _weakly(method: Any) -> Any:
+    return functools.partial(_call_weakly, weakref.WeakMethod(method))
 
 
 def _call_weakly(method: Any, *args: Any) -> None:

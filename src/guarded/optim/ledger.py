@@ -186,7 +186,7 @@ class Ledger:
             self.open_step.lift_futile_claims()
 
     def nan_behind_an_error(self) -> Fault | None:
-        found = arguments.bad_input([self.eager_calls.latest()], self._healthy)
+        found = arguments.bad_input([self.eager_calls.latest], self._healthy)
         finding = found[1] if found else self.search.first(self._members, [], self._names)
         return None if finding is None else describe(finding, self.count.total)
 

@@ -45,6 +45,7 @@ class Program:
     alarms: bool = False  # its gradients end in no `.grad`, so no optimizer can judge them
     harmless: frozenset[int] = frozenset()  # as a fault file has them; else see `history`
     autocast: tuple[str, torch.dtype] | None = None  # that it was called under
+    grad_enabled: bool = False  # then it is part of a micro-batch, even if it is frozen
     # Once it has run: the type of its autograd nodes, and a result whose `grad_fn` is that node.
     node_type: type | None = None
     result_with_node: int | None = None

@@ -41,7 +41,7 @@ MOST_OPERATORS = 500
 _STEPS_AFTER_AN_ANSWER = 3  # so that a fault in every step has its line in every report
 _MOST_WATCHES = 3  # for faults that look alike
 _PAGES = 4  # how far back a value is followed
-_LONGEST_PAGE = 50_000  # operators; the loop has ended, or no longer calls a model
+_LONGEST_PAGE = 50_000  # operators; the loop has ended, or evaluates in eager code
 _MOST_IN_ALL = 2_000_000  # operators; an evaluation may follow the last update, and never end
 _SHARE_OF_A_GRAPHS_OPERATOR = 0.1  # it only passes through the mode
 
@@ -136,7 +136,9 @@ class _Watch(torch.overrides.TorchFunctionMode):
         self.is_inside = False  # a compiled call, with the dispatch mode on
         self.is_over = False
         self.step: weakref.ref[Step] | None = None
-        self.forwards = 0
+        self.is_paused = False  # until the next compiled call
+        self.forwards = self.costly_forwards = 0
+        self.counted = 0.0  # the operators up to the latest forward
         self.updates: collections.Counter[int] = collections.Counter()  # by id of the optimizer
         self.last_step = STEPS
 
@@ -169,10 +171,11 @@ class _Watch(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.is_over or frames.eager_caller() is None:
+        is_idle = self.is_over or self.is_paused
+        if torch.compiler.is_compiling() or is_idle or frames.eager_caller() is None:
             return func(*args, **kwargs)
         if len(self.noting.pages[-1].results) > _LONGEST_PAGE:
-            self.end()
+            self.is_paused, self.noting.pages = True, collections.deque([Page()], maxlen=_PAGES)
         if func in _BACKWARDS:
             with self._noting_derivatives(tensors_in(args[0])):
                 return func(*args, **kwargs)
@@ -199,9 +202,9 @@ class _Watch(torch.overrides.TorchFunctionMode):
         if self.is_inside:
             dispatch.pop_mode()
             self.is_inside = False
-        is_costly = (
-            self.forwards > FEW_STEPS and self.noting.operators > MOST_OPERATORS * self.forwards
-        )
+        self.is_paused = False
+        # By count, not by the mean, which one long evaluation in eager code would raise.
+        is_costly = self.costly_forwards > max(FEW_STEPS, self.forwards // 2)
         is_endless = self.noting.operators > _MOST_IN_ALL
         if self.is_over or is_costly or is_endless or self.steps_done() > self.last_step:
             self.end()
@@ -223,6 +226,8 @@ class _Watch(torch.overrides.TorchFunctionMode):
         if self.step is None or self.step() is not step:
             self.step = weakref.ref(step)
             self.forwards += 1
+            self.costly_forwards += self.noting.operators - self.counted > MOST_OPERATORS
+            self.counted = self.noting.operators
             self.noting.pages.append(Page())
         self._notebook_of(step)
 
@@ -255,7 +260,7 @@ class _Watch(torch.overrides.TorchFunctionMode):
         return handles
 
     def _count_update(self, optimizer: Any, *_: Any) -> None:
-        self.updates[id(optimizer)] += 1
+        self.updates[id(optimizer)] += not frames.is_inner_step(optimizer)
 
     def _leave_contexts(self) -> None:
         for context in targets.contexts:

@@ -95,7 +95,8 @@ def numbered(fault: Fault, run: Record, entry: Entry | None = None) -> Fault:
         backwards = [b for b in backwards if b.fresh_starts == starts]
         if count is None or not (count.total or count.is_protected):
             step = max(0, starts - 1)  # a compiled `optimizer.step` calls no hook
-    trains = is_teacher or run.program.trains or run.program.backward or bool(run.losses)
+    program = run.program
+    trains = is_teacher or program.grad_enabled or program.trains or program.backward or run.losses
     microbatch = len({b.forward for b in backwards} - {fault.step}) if trains else 0
     return dataclasses.replace(fault, step=step, microbatch=microbatch)
 
