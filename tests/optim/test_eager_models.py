@@ -97,7 +97,6 @@ def test_each_call_before_a_backward_is_seen(place, delivery):
     optimizer.step()
     guarded.check()
     assert (optimizer.last_fault.phase, optimizer.last_fault.microbatch) == ("input", place)
-    assert not model._forward_hooks
 
 
 def test_an_error_is_told_of_an_argument_that_is_gone():

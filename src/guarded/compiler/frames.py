@@ -176,6 +176,13 @@ def outermost_module_call() -> tuple[torch.nn.Module, Any, Any]:
     return variables["self"], variables["args"], variables["kwargs"]
 
 
+def after_outermost_call(callback: Callable[[], None]) -> None:
+    """Call back once its frame is freed: when it returns, or when its error is let go."""
+    variables: Any = locate()[1]
+    token = variables.setdefault("__guarded_token__", set())  # anything with weak references
+    weakref.finalize(token, callback).atexit = False
+
+
 def outermost_compiled_call() -> FrameType | None:
     return locate()[0]
 

@@ -56,9 +56,7 @@ class EagerCalls:
     def before_compile(self) -> None:
         _remove(self._hooks)
 
-    def _await_forward(self, *_: Any) -> None:
-        if (handle := self._hooks.pop("return", None)) is not None:
-            handle.remove()
+    def _await_forward(self) -> None:
         if "forward" not in self._hooks and not frames.has_compiled():
             hook = _weakly(self._before_forward)
             self._hooks["forward"] = nn.modules.module.register_module_forward_pre_hook(hook)
@@ -71,8 +69,7 @@ class EagerCalls:
             self._inner.add(id(module))
         elif self.note(root, args, kwargs) and (handle := self._hooks.pop("forward", None)):
             handle.remove()
-            hook = _weakly(self._await_forward)
-            self._hooks["return"] = root.register_forward_hook(hook, always_call=True)
+            frames.after_outermost_call(_weakly(self._await_forward))
 
     def note(self, model: nn.Module, args: Any, kwargs: Any) -> bool:
         """Returns whether it is a call of a model that this optimizer trains."""
