@@ -44,8 +44,8 @@ class Batch(NamedTuple):
         if size is None or any(getattr(m, "batch_first", True) is False for m in modules):
             raise NotReplayable("nothing shows which dimension holds the samples")
         ours = [shape for shape in shapes if shape[0] == size]
-        is_second = any(shape[0] == ours[0][1] for shape in shapes) if len(ours) == 1 else False
-        if is_second and ours[0][1] != size:  # as for time-first data with a label for each sample
+        # As for time-first data with a label for each sample.
+        if len(ours) == 1 and any(size != shape[0] == ours[0][1] for shape in shapes):
             raise NotReplayable("the arguments disagree on which dimension holds the samples")
         return cls(size, frozenset(math.prod(s[: n + 1]) for s in ours for n in range(len(s))))
 

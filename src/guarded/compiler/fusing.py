@@ -14,6 +14,8 @@ import torch
 from torch._inductor.dependencies import StarDep, WeakDep
 from torch._inductor.scheduler import SchedulerNode
 
+from guarded.patching import replaced
+
 
 @contextlib.contextmanager
 def mindful_of_writes() -> Iterator[None]:
@@ -26,9 +28,6 @@ def mindful_of_writes() -> Iterator[None]:
         found = functools.reduce(type(node.read_writes).with_read, waits, node.read_writes)
         node.set_read_writes(found.rename(node.mutation_renames))
 
-    if torch.__version__ < "2.14":
-        SchedulerNode.recompute_size_and_body = recompute_and_remember  # type: ignore[method-assign, assignment]
-    try:
+    method = recompute_and_remember if torch.__version__ < "2.14" else recompute
+    with replaced(SchedulerNode, "recompute_size_and_body", method):
         yield
-    finally:
-        SchedulerNode.recompute_size_and_body = recompute  # type: ignore[method-assign]

@@ -196,7 +196,9 @@ class Decider:
 
         entries, eager_calls = [claim.entry for claim in claims], self.eager_calls.take()
         each, judged = self._norms(settings, entries, scaling, device)
-        parts = [] if joins else _probed_runs(entries)
+        # Each once, though two backward passes may have gone through one forward.
+        probed = {run: None for entry in entries for run in entry.around if run.vector is not None}
+        parts = [] if joins else list(probed)
         table = (self._tables if layout is None else self._shared_tables).of(
             parts, self._holdings.ids, scaling.assumed, device
         )
@@ -297,12 +299,6 @@ class Decider:
         if scaling.in_gradients is not None:
             each = each / scaling.in_gradients
         return each, [*reused, *fresh]
-
-
-def _probed_runs(entries: list[Entry]) -> list[Record]:
-    """Each once, though two backward passes may have gone through one forward."""
-    runs = [run for entry in entries for run in entry.around if run.vector is not None]
-    return runs if len(entries) == 1 else list(dict.fromkeys(runs))
 
 
 def _gated(parts: list[Record], claims: list[Claim], captured: bool) -> list[Tensor]:

@@ -154,7 +154,10 @@ class Record(Readings):
 
     def let_go_of_nodes(self) -> None:
         """For a forward whose backward cannot run. Blame still finds the records before it."""
-        self.sources = [(i, tensor, stand_in(node), own) for i, tensor, node, own in self.sources]
+        sources = self.sources = list(self.sources)
+        for at, (index, tensor, node, from_caller) in enumerate(sources):
+            if node is not None and not isinstance(node, EagerNode):
+                sources[at] = index, tensor, stand_in(eager_nodes(node)), from_caller
         vars(self).pop("links", None)
 
     def is_unusual(self) -> bool:
@@ -173,11 +176,10 @@ class EagerNode:
         return self._name
 
 
-def stand_in(node: Any) -> EagerNode | None:
-    if node is None or isinstance(node, EagerNode):
-        return node
-    behind = [EagerNode("", (), record) for record in records_behind(node)]
-    return EagerNode(engine.name_of(node), behind, record_of(node))
+def stand_in(nodes: Sequence[Any]) -> EagerNode:
+    """For the first of these, which `eager_nodes` has found from it."""
+    behind = [EagerNode("", (), record) for record in map(record_of, nodes) if record is not None]
+    return EagerNode(engine.name_of(nodes[0]), behind, record_of(nodes[0]))
 
 
 def record_of(node: Any) -> Record | None:

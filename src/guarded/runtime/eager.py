@@ -16,7 +16,7 @@ from guarded.passes.plan import Probe, Role
 from guarded.records.allowance import charge, keep
 from guarded.records.entry import Entry
 from guarded.records.program import Program
-from guarded.records.record import RECORD, Call, EagerNode, Link, Record, eager_nodes, record_of
+from guarded.records.record import RECORD, Call, Link, Record, eager_nodes, stand_in
 from guarded.runtime import norms
 
 
@@ -31,8 +31,7 @@ def probe_value(
     if node is not None:
         # To hold the node of a loss that gets no backward would hold all that it has saved.
         nodes = eager_nodes(node)
-        behind = [EagerNode("", (), run) for run in map(record_of, nodes) if run is not None]
-        node = EagerNode(node.name(), behind, record_of(node))
+        node = stand_in(nodes)
         step.stretch = stretch.of_nodes(nodes) if memory else None
     sources = [(0, *Link(weakref.ref(value), node, from_caller=False))]
     found = readings.pack([readings.peak(value)])

@@ -32,16 +32,14 @@ def are_its_own(record: Record, result: Any) -> bool:
     """Whether a call with one graph has returned that graph's results, and has no eager code."""
     if result is frames.UNKNOWN:
         return record.program.trains
-    outputs = [reference and reference() for reference in record.outputs]
+    outputs = [reference() for reference in record.outputs if reference is not None]
+    returned = tensors_of_result(result)
     if not record.program.trains:  # a number on the host may be a NaN, which only a look shows
-        return bool(outputs) and {*map(id, outputs)} == {*map(id, tensors_of_result(result))}
-    # A graph also returns what the code has stored in an attribute, which is no result.
-    made = {id(v) for v, r in zip(outputs, record.outputs, strict=True) if r and _may_train(v)}
-    return bool(made) and made == {id(v) for v in tensors_of_result(result) if v.requires_grad}
-
-
-def _may_train(value: Any) -> bool:
-    return value is None or value.requires_grad  # None if it has been freed
+        are_tensors = bool(outputs) and len(outputs) == len(record.outputs)
+        return are_tensors and {*map(id, outputs)} == {*map(id, returned)}
+    # A graph also returns what the code has stored in an attribute or freed, which is no result.
+    made = {id(value) for value in outputs if value is None or value.requires_grad}
+    return bool(made) and made == {id(value) for value in returned if value.requires_grad}
 
 
 def declare_recomputed(records: list[Record], result: Any) -> None:
