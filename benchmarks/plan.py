@@ -4,7 +4,17 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from benchmarks.job import Job
-from benchmarks.sections import compile, fault, host, late, memory, protect, scaling, steps
+from benchmarks.sections import (
+    compile,
+    fault,
+    host,
+    late,
+    launches,
+    memory,
+    protect,
+    scaling,
+    steps,
+)
 from benchmarks.workloads import WORKLOADS
 
 # In the order in which they run, the most important first.
@@ -18,6 +28,7 @@ SECTIONS = {
     "routes": protect.run,
     "host": host.run,
     "late": late.run,
+    "launches": launches.run,
     "memory": memory.run,
     "fault": fault.run,
     "scaling": scaling.run,
@@ -34,6 +45,7 @@ _SECONDS = {
         "blocks": 90,
         "routes": 12,
         "host": 5,
+        "launches": 0,
         "scaling": 10,
         "compile": 25,
     },
@@ -73,6 +85,7 @@ def _of_section(
 ) -> Iterator[Job]:
     models = chosen or ["gpt"]
     trained = [name for name in models if name != "inference"]
+    lowers = template.device == "cpu" and template.inner == "inductor"
     workloads, variants = {
         "steps": (chosen or list(WORKLOADS), template.variants),
         "optimizer": (["dense"], ()),
@@ -81,6 +94,7 @@ def _of_section(
         "captured": (trained if template.device == "cuda" else [], ()),
         "host": (list(host.GRAPH_CALLS), host.VARIANTS),
         "late": (list(late.WORKLOADS) if template.device == "cpu" else [], late.VARIANTS),
+        "launches": (launches.workloads(template.size) if lowers else (), launches.VARIANTS),
         "memory": (models, memory.VARIANTS),
         "fault": (["gpt"], fault.VARIANTS),
         "scaling": (["layers", "parameters", "nodes"], scaling.VARIANTS),

@@ -103,6 +103,23 @@ def distilgpt2(layers: int, width: int, batch: int, length: int, words: int) -> 
     return Workload(model, {"input_ids": tokens, "labels": tokens.clone()})
 
 
+def llama(layers: int, width: int, batch: int, length: int, words: int) -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=11 * width // 4,
+        num_attention_heads=max(1, width // 64),
+        vocab_size=words,
+        use_cache=False,
+    )
+    tokens = torch.randint(words, (batch, length))
+    return Workload(
+        LlamaForCausalLM(config).train(), {"input_ids": tokens, "labels": tokens.clone()}
+    )
+
+
 def resnet(stages: int, width: int, batch: int, pixels: int) -> Workload:
     model = models.ResNet(stages, width, classes=1000).to(memory_format=torch.channels_last)
     images = torch.randn(batch, pixels, pixels, 3).permute(0, 3, 1, 2)
@@ -135,6 +152,7 @@ WORKLOADS: dict[str, tuple[Any, ...]] = {
         (6, 768, 2, 128, 50257),
         (6, 768, 16, 512, 50257),
     ),
+    "llama": (llama, (1, 16, 2, 8, 32), (4, 256, 8, 128, 1024), (4, 2048, 8, 1024, 32_000)),
     "resnet": (resnet, (2, 4, 2, 16), (4, 64, 16, 96), (4, 64, 256, 224)),
     "recommender": (recommender, (2, 50, 4, 8), (7, 50_000, 32, 4096), (7, 200_000, 64, 49_152)),
     "pointwise": (pointwise, (1, 8, 4), (3, 1024, 1024), (3, 4096, 16_384)),

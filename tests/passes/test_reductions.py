@@ -97,13 +97,13 @@ def test_every_stretch_of_a_large_gradient_is_read(shape, dtype):
 
 
 def test_channels_last_is_read_in_the_order_of_memory():
-    x = torch.randn(8, 130, 3, 3).to(memory_format=torch.channels_last)
+    x = torch.randn(8, 130, 9, 9).to(memory_format=torch.channels_last)
     gm = make_fx(torch.neg, tracing_mode="fake")(x)
     build_readings(gm.graph, [Request(output_nodes(gm.graph)[0])])
     assert gm.graph.find_nodes(op="call_function", target=torch.ops.aten.amax.default)[0].args[
         1
     ] == [1]
-    assert reader(copies, x, norm=True)(x) == pytest.approx([x.norm().item()])
+    assert reader(copies, x, norm=True)(x) == pytest.approx([x.double().norm().item()])
 
 
 def test_the_reading_of_one_number_is_that_number():

@@ -62,7 +62,8 @@ class Guard:
         clean, probed = inner.copy_of(gm), inner.copy_of(gm)
         signature = read_signature(clean, backward, self.arguments)
         trains = not backward and has_backward(clean)
-        probes = plan_probes(clean.graph, self._ends(clean, signature, trains), self.options.level)
+        ends = self._ends(clean, signature, trains)
+        probes = plan_probes(clean.graph, ends, self.options.level, fused=True)
         if probes:
             readings, probes = insert_fused(probed.graph, probes, self.options.inner_is_foreign)
             inner.add_output(probed, readings)

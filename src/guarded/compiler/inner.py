@@ -119,11 +119,15 @@ def compile_with_inductor(
 
     def inner_compile(part: GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         interfaces.require(interfaces.SCHEDULING)
-        from guarded.compiler import fusing, scheduling
+        from guarded.compiler import fusing, gathering, scheduling
 
         with scheduling.sorted_before_probing(part, kwargs.get("is_inference", False)):
             probed, added, prepared = hook.probe(part, kwargs.get("is_backward", False))
-            with scheduling.ordered_as_without(added), fusing.mindful_of_writes():
+            with (
+                scheduling.ordered_as_without(added),
+                gathering.in_few_launches(added),
+                fusing.mindful_of_writes(),
+            ):
                 compiled = _lower(probed, added, inputs, kwargs)
         if isinstance(compiled, CompiledFxGraph):
             cache.store(compiled, key if caches else None, prepared)

@@ -52,10 +52,17 @@ INDUCTOR = {
 }
 # Only a compilation needs these. Importing them would slow a start from the cache.
 SCHEDULING = {
-    "torch._inductor.config": ["reorder_for_locality"],
+    "torch._inductor.codegen.common": ["BackendFeature.FOREACH"],
+    "torch._inductor.codegen.simd": ["SIMDScheduling.codegen_combo_kernel"],
+    "torch._inductor.config": [
+        "reorder_for_locality",
+        "split_reductions",
+        "triton.persistent_reductions",
+        "unroll_reductions_threshold",
+    ],
     "torch._inductor.dependencies": ["StarDep", "WeakDep"],
     "torch._inductor.fx_passes.post_grad": ["reorder_for_locality graph"],
-    "torch._inductor.graph": ["SubgraphLowering"],
+    "torch._inductor.graph": ["GraphLowering.run_node", "SubgraphLowering"],
     "torch._inductor.memory": [
         "compute_size_for_scheduler_buffer name_to_buf",
         "reorder_for_peak_memory name_to_buf graph_outputs methods",
@@ -63,7 +70,15 @@ SCHEDULING = {
         "topological_sort_dfs nodes",
         "topological_sort_lpmf",
     ],
-    "torch._inductor.scheduler": ["SchedulerNode.recompute_size_and_body"],
+    "torch._inductor.scheduler": [
+        "ForeachKernelSchedulerNode use_custom_partition_algo enable_autotune",
+        "Scheduler.can_fuse",
+        "Scheduler.fuse_nodes nodes",
+        "Scheduler.prune_redundant_deps nodes",
+        "Scheduler.topological_sort_schedule nodes",
+        "SchedulerNode.recompute_size_and_body",
+    ],
+    "torch._inductor.sizevars": ["SizeVarAllocator.optimization_hint fallback"],
 }
 
 

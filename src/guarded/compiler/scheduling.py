@@ -43,11 +43,11 @@ def ordered_as_without(added: int) -> Iterator[None]:
 
     @functools.wraps(measure)
     def sizes(buffers: dict[str, Any]) -> dict[str, tuple[int, int]]:
-        return {**measure(buffers), **dict.fromkeys(_serving_only(added, buffers), (0, 0))}
+        return {**measure(buffers), **dict.fromkeys(serving_only(added, buffers), (0, 0))}
 
     @functools.wraps(reorder)
     def order(nodes: list[Any], buffers: dict[str, Any], *rest: Any) -> list[Any]:
-        ours = _serving_only(added, buffers)
+        ours = serving_only(added, buffers)
         depth_first = functools.partial(_depth_first, ours)
         functools.update_wrapper(depth_first, memory.topological_sort_dfs)
         methods = [memory.topological_sort_lpmf, memory.topological_sort_bfs, depth_first]
@@ -60,7 +60,7 @@ def ordered_as_without(added: int) -> Iterator[None]:
         yield
 
 
-def _serving_only(added: int, buffers: dict[str, Any]) -> set[str]:
+def serving_only(added: int, buffers: dict[str, Any]) -> set[str]:
     """The names of the buffers that nothing but the last `added` outputs needs."""
     if not added or isinstance(V.graph, SubgraphLowering):
         return set()

@@ -1,14 +1,11 @@
 """Add ATen nodes to a graph, together with their fake values."""
 
 import dataclasses
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-
-from guarded.compiler import private
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -30,8 +27,3 @@ class Builder:
 
     def cat(self, nodes: list[Node]) -> Node:
         return nodes[0] if len(nodes) == 1 else self.call(aten.cat.default, nodes)
-
-    def in_one_kernel(self, nodes: list[Node]) -> list[Node]:
-        """The same values. Inductor computes the results of a foreach operator in one launch."""
-        together = self.call(private.foreach_scaling(), nodes, 1)
-        return [self.call(operator.getitem, together, index) for index in range(len(nodes))]

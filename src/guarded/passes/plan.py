@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from torch.fx import Graph, Node
 
 from guarded.options import LEVELS, Level, require_one_of
+from guarded.passes import costs
 from guarded.passes.operators import (
     Form,
     Risk,
@@ -59,7 +60,8 @@ class Ends:
     gauged: Sequence[Node] = ()  # values near a limit, whose whole peak the health figures need
 
 
-def plan_probes(graph: Graph, ends: Ends, level: Level) -> list[Probe]:
+def plan_probes(graph: Graph, ends: Ends, level: Level, fused: bool = False) -> list[Probe]:
+    """For `fused` probes, the standard level keeps the evidence that needs no kernel of its own."""
     require_one_of("level", level, LEVELS)
     at_ends = [
         *((node, Role.RESULT, index) for index, node in ends.results),
@@ -72,13 +74,23 @@ def plan_probes(graph: Graph, ends: Ends, level: Level) -> list[Probe]:
     if level == "ends":
         return probes
     inside = _every_result(graph, ends) if level == "ops" else _likely_births(graph, ends)
-    at_borders = [(node, Role.EVIDENCE) for node in (*ends.data, *_around_collectives(graph))]
-    gauged = [(node, Role.EVIDENCE) for node in ends.gauged]
-    for node, role in (*at_borders, *gauged, *inside):
+    data, gauged = filter(is_probeable, ends.data), iter(ends.gauged)
+    if fused and level == "standard":
+        inside = filter(_is_free, inside)
+        data, gauged = filter(costs.is_worth_reading, data), filter(costs.is_worth_gauging, gauged)
+    chosen = [(node, Role.EVIDENCE) for node in (*data, *_around_collectives(graph), *gauged)]
+    for node, role in (*chosen, *inside):
         if is_probeable(node) and node not in covered:
             covered.add(node)
             probes.append(Probe(node.name, role))
     return probes
+
+
+def _is_free(evidence: tuple[Node, Role]) -> bool:
+    """A column fuses with nothing, so its whole product must wait for the end of the graph."""
+    node, role = evidence
+    is_free = costs.is_short if role is Role.COLUMN else costs.is_free
+    return is_probeable(node) and is_free(node)
 
 
 def _written(node: Node) -> Node:

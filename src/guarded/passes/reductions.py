@@ -1,15 +1,13 @@
 """Build the readings of many tensors from operators that Inductor fuses into its own kernels.
 
-A tensor is only reduced along its innermost dimensions, which fuses with the kernel that produces
-it, and the partial results are finished together, in groups of one shape. On a GPU, where each
-launch costs more than the arithmetic, they are first padded to a few common lengths. On a CPU, a
-tensor that has no loop to fuse with is reduced to one number at once.
+A large tensor is first reduced along its innermost dimensions, which fuses with the kernel that
+makes it. One more reduction then finishes its reading. On a GPU, `compiler/gathering.py` runs all
+those in one launch.
 """
 
 import dataclasses
 import functools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -18,17 +16,20 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from guarded.passes import costs
 from guarded.passes.building import Builder, aten, prims
 from guarded.passes.graphs import right_after
-from guarded.passes.operators import Form, Risk, rule_of
+from guarded.passes.operators import Form, rule_of
 from guarded.passes.readings import norm, pack, widest_dtype
-from guarded.passes.values import behind_views, dtype_of, static_numel
+from guarded.passes.values import behind_views, dtype_of, likely_size, static_numel
+
+IN_ONE_BLOCK = "guarded_in_one_block"  # in the `meta` of a reduction that must stay as it is
 
 _SHORTEST_ROW = 128
 _LONGEST_ROW = 4096  # of those that we cut ourselves; Inductor splits a much longer one in two
-_SMALL = 4096  # up to this many elements need no reduction of their own
+_SMALL = 4096  # up to this many elements are not worth cutting into rows
+_MOST_ROWS = 4 * costs.SHORT  # more than these are finished by several blocks
 _LAUNCH_KERNELS = ("cuda", "xpu")
-_PADDED_LENGTHS = (2048, 8192, 65536)  # a partial result is grouped by the first that it fits in
 _STREAMS = 4  # a CPU reads this many stretches side by side, which hides the latency of memory
 _WORTH_STREAMS = 2**20  # elements
 _FLOAT16_ROUNDS_TO_INF = 65520.0
@@ -66,16 +67,18 @@ def build_readings(
     device = next((d for d in devices if d.type != "cpu"), devices[0])
     groups: dict[tuple[Any, ...], dict[int, Node]] = defaultdict(dict)
     for index, request in enumerate(requests):
-        node = request.node if request.column else behind_views(request.node)
-        with right_after(node):
-            partial, is_squares = builder.partial(node, request)
-        value = partial.meta["val"]
-        shape = index if has_free_unbacked_symbols(value) else str(value.shape)
-        length = _padded_length(partial)
-        groups[is_squares, value.dtype, value.device, length, not length and shape][index] = partial
+        node = request.node if request.column else _where_to_read(request.node)
+        # After its views: an output is in memory from then on, so the probe reads it there.
+        with right_after(max(node, request.node)):
+            total, is_squares = builder.total(node, request)
+        groups[is_squares, dtype_of(total), total.meta["val"].device][index] = total
     with graph.inserting_before(graph.output_node()):
-        builder.pad([(group, key[0]) for key, group in groups.items() if key[3]])
-        pieces = [builder.finish(list(g.values()), key[0], device) for key, g in groups.items()]
+        pieces = []
+        for (is_squares, *_), group in groups.items():
+            totals = list(group.values())
+            # A GPU finishes each in the kernel that sums it. A CPU would allocate a tensor each.
+            totals = totals if _launches_kernels(totals[0]) else [builder.cat(totals)]
+            pieces += [builder.finish(total, is_squares, device) for total in totals]
         vector = builder.cat(pieces)
     return vector, [index for group in groups.values() for index in group]
 
@@ -84,11 +87,23 @@ def _launches_kernels(node: Node) -> bool:
     return node.meta["val"].device.type in _LAUNCH_KERNELS
 
 
-def _padded_length(node: Node) -> int | None:
-    size = static_numel(node)
-    if size is None or not _launches_kernels(node):
-        return None
-    return next((length for length in _PADDED_LENGTHS if size <= length), None)
+def _where_to_read(node: Node) -> Node:
+    """A node with the same elements."""
+    base = behind_views(node)
+    if not _launches_kernels(node):
+        return base
+    if costs.is_short(node):
+        # An update is read from its buffer. To compute it again would take the old buffer, and so
+        # could not wait until the readings are finished.
+        return next((user for user in node.users if _stores(user, node)), base)
+    return base if costs.is_made_in_a_loop(base) else costs.as_read_in_a_loop(base) or base
+
+
+def _stores(user: Node, node: Node) -> bool:
+    if user.target is not aten.copy_.default or user.args[1] is not node:
+        return False
+    buffer, value = user.meta["val"], node.meta["val"]
+    return (buffer.dtype, buffer.device) == (value.dtype, value.device) and costs.is_short(user)
 
 
 @dataclasses.dataclass
@@ -98,47 +113,26 @@ class _ReadingBuilder(Builder):
     def widest(self, device: torch.device) -> torch.dtype:
         return torch.float32 if self.narrow else widest_dtype(device)
 
-    def partial(self, node: Node, request: Request) -> tuple[Node, bool]:
-        """Partial sums of squares or partial peaks, and which of the two they are."""
+    def total(self, node: Node, request: Request) -> tuple[Node, bool]:
+        """A vector of one: a sum of squares or a peak, and which of the two it is."""
+        whole = request.column or _is_read_whole(node)
         node = self._column(node) if request.column else node
         value = node.meta["val"]
         if value.is_sparse or value.is_complex():
             return self.call(torch.ops.guarded.unfused_norm.default, node), False
         wide = self.widest(value.device)
-        if not value.dim():
-            node = self.call(aten.unsqueeze.default, node, 0)
-        whole = _is_read_whole(node, request)
         # A maximum is an error on a tensor that turns out to be empty. A sum is not.
         if not request.norm and not has_free_unbacked_symbols(value):
-            return self._reduce(aten.amax.default, self._magnitude(node), request, whole), False
+            return self._reduce(aten.amax.default, self._magnitude(node), whole), False
         if wide is not torch.float64 or value.dtype is wide:
             return self._norm_without_headroom(self._widened(node)), False
-        parts = self._streams(node) if whole else [node]
+        parts = self._streams(node) if whole and not _launches_kernels(node) else [node]
         squares = [self._square(self._widened(part)) for part in parts]
         terms = functools.reduce(functools.partial(self.call, aten.add.Tensor), squares)
-        return self._reduce(aten.sum.dim_IntList, terms, request, whole), True
+        return self._reduce(aten.sum.dim_IntList, terms, whole), True
 
-    def pad(self, groups: list[tuple[dict[int, Node], bool]]) -> None:
-        """Give the partial results of each group one length, all in one kernel."""
-        padded = []
-        for group, is_squares in groups:
-            length = max(partial.meta["val"].numel() for partial in group.values())
-            for partial in group.values():
-                flat = self.call(aten.reshape.default, partial, [-1])
-                if missing := length - flat.meta["val"].numel():
-                    filler = 0.0 if is_squares else -math.inf
-                    flat = self.call(aten.constant_pad_nd.default, flat, [0, missing], filler)
-                padded.append(flat)
-        results = iter(self.in_one_kernel(padded) if padded else ())
-        for group, _ in groups:
-            group.update({index: next(results) for index in group})
-
-    def finish(self, partials: list[Node], is_squares: bool, device: torch.device) -> Node:
-        rows = self.call(aten.reshape.default, self.cat(partials), [len(partials), -1])
-        if is_squares:
-            found = self.call(aten.sqrt.default, self.call(aten.sum.dim_IntList, rows, [1]))
-        else:
-            found = self.call(aten.amax.default, rows, [1])
+    def finish(self, totals: Node, is_squares: bool, device: torch.device) -> Node:
+        found = self.call(aten.sqrt.default, totals) if is_squares else totals
         found = self.cast(found, self.widest(device))
         if found.meta["val"].device != device:
             found = self.call(prims.device_put.default, found, device, True)
@@ -146,12 +140,7 @@ class _ReadingBuilder(Builder):
 
     def _column(self, node: Node) -> Node:
         dim = 1 if rule_of(node).form is Form.CONVOLUTION else -1
-        column = self.call(aten.select.int, node, dim, 0)
-        size = static_numel(column)
-        if size and size % _SHORTEST_ROW == 0 and _launches_kernels(column):
-            column = self.call(aten.abs.default, column)  # dense, so that it can be reshaped
-            return self.call(aten.reshape.default, column, [-1, _SHORTEST_ROW])
-        return column
+        return self.call(aten.select.int, node, dim, 0)
 
     def _magnitude(self, node: Node) -> Node:
         dtype = node.meta["val"].dtype
@@ -173,9 +162,11 @@ class _ReadingBuilder(Builder):
         return self.cast(node, self.widest(value.device))
 
     def _streams(self, node: Node) -> list[Node]:
+        if (static_numel(node) or 0) < _WORTH_STREAMS:
+            return [node]
         value = node.meta["val"]
         dim = _innermost_first(value)[-1]
-        if (static_numel(node) or 0) < _WORTH_STREAMS or value.shape[dim] % _STREAMS:
+        if value.shape[dim] % _STREAMS:
             return [node]
         length = value.shape[dim] // _STREAMS
         starts = range(0, value.shape[dim], length)
@@ -184,12 +175,29 @@ class _ReadingBuilder(Builder):
     def _square(self, node: Node) -> Node:
         return self.call(aten.mul.Tensor, node, node)
 
-    def _reduce(self, op: Any, node: Node, request: Request, whole: bool) -> Node:
-        value, size = node.meta["val"], static_numel(node)
-        if whole or has_free_unbacked_symbols(value):
-            return self.call(op, node, list(range(value.dim())), True)
-        if not request.column and _can_wait(node, request):
+    def _reduce(self, op: Any, node: Node, whole: bool) -> Node:
+        if whole or has_free_unbacked_symbols(node.meta["val"]):
+            return self._to_one(op, node, costs.SHORT)
+        return self._to_one(op, self._by_rows(op, node), _MOST_ROWS)
+
+    def _to_one(self, op: Any, node: Node, most: int) -> Node:
+        """Up to `most` elements are read by one block of a GPU, and more by several first."""
+        if static_numel(node) == 1 and _launches_kernels(node):  # only reductions are gathered
+            node = self.call(aten.expand.default, self.call(aten.reshape.default, node, [1]), [2])
+            op = aten.amax.default
+        value = node.meta["val"]
+        if value.dim() > 1:
+            node = self.call(aten.permute.default, node, _innermost_first(value)[::-1])
+        node = self.call(aten.unsqueeze.default, node, 0)
+        if not value.dim():
             return node
+        total = self.call(op, node, list(range(1, value.dim() + 1)))
+        is_few = math.prod(map(likely_size, value.shape)) <= most
+        total.meta[IN_ONE_BLOCK] = is_few and _launches_kernels(node)
+        return total
+
+    def _by_rows(self, op: Any, node: Node) -> Node:
+        value, size = node.meta["val"], static_numel(node)
         dims, row = [], 1
         for dim in _innermost_first(value):
             dims.append(dim)
@@ -207,13 +215,12 @@ class _ReadingBuilder(Builder):
         """With no wider type to square in, sum a second time at a smaller scale."""
         factor = _shrink_factor(node.meta["val"].dtype)
         plain, small = (
-            self.call(aten.sqrt.default, self.call(aten.sum.default, self._square(terms)))
-            for terms in (node, self.call(aten.mul.Tensor, node, factor))
+            self.call(aten.sqrt.default, self._reduce(aten.sum.dim_IntList, squares, whole=True))
+            for squares in map(self._square, (node, self.call(aten.mul.Tensor, node, factor)))
         )
         overflowed = self.call(aten.eq.Scalar, plain, torch.inf)
         rescued = self.call(aten.div.Tensor, small, factor)
-        found = self.call(aten.where.self, overflowed, rescued, plain)
-        return self.call(aten.unsqueeze.default, found, 0)
+        return self.call(aten.where.self, overflowed, rescued, plain)
 
 
 def _shrink_factor(dtype: torch.dtype) -> float:
@@ -221,22 +228,13 @@ def _shrink_factor(dtype: torch.dtype) -> float:
     return 2.0 ** -(math.frexp(torch.finfo(dtype).max)[1] // 2 + 24)
 
 
-def _is_read_whole(node: Node, request: Request) -> bool:
-    if _launches_kernels(node):
-        return False
-    if request.column or (static_numel(node) or math.inf) <= _SMALL:
+def _is_read_whole(node: Node) -> bool:
+    """Rows serve only to fuse. A CPU gains nothing by fusing with a loop that reads the tensor."""
+    if (static_numel(node) or math.inf) <= _SMALL:
         return True
-    rule = rule_of(node)
-    copies = rule.form is Form.MOVE and rule.risk is Risk.NONE
-    return node.target is operator.getitem or not (copies or rule.form is Form.ELEMENTWISE)
-
-
-def _can_wait(node: Node, request: Request) -> bool:
-    """Whether a tensor is small enough to be read whole when the readings are finished."""
-    value, size = node.meta["val"], static_numel(node)
-    if size is None or not _padded_length(node):
-        return False
-    return value.shape[-1] in (1, size) or (request.norm and size <= _SMALL)
+    if not _launches_kernels(node):
+        return not costs.is_made_in_a_loop(node)
+    return costs.is_short(node) or not costs.is_free(node)
 
 
 def _innermost_first(value: torch.Tensor) -> list[int]:

@@ -27,6 +27,11 @@ def static_numel(node: Node) -> int | None:
     return None
 
 
+def likely_size(size: int | torch.SymInt) -> int:
+    """The size that a graph was compiled for, or 0 if it depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
 def is_probeable(node: Any) -> bool:
     """Whether a node may be one floating tensor with elements that can be read."""
     if not isinstance(node, Node):
