@@ -72,6 +72,14 @@ def resnet(depth=1, **how):
     return classifier("ResNetForImageClassification", **stages, **how)
 
 
+@contextlib.contextmanager
+def long_batch():
+    """Even one number for each token is a large tensor, and its probe must not split the norm."""
+    model = nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256))
+    x = torch.empty(256, 512, 256)
+    yield lambda: model(x.sin()).exp().log1p().mean()
+
+
 _ENCODER = {"num_hidden_layers": 2, "attention_probs_dropout_prob": 0.0}
 
 MODELS = {
@@ -91,7 +99,7 @@ MODELS = {
     "resnet": resnet,
     "resnet-dynamic": functools.partial(resnet, dynamic=(0,)),
     "resnet-20-blocks": functools.partial(resnet, depth=10),
-    "convnext": functools.partial(classifier, "ConvNextForImageClassification", depths=[1] * 4),
+    "long-batch": long_batch,
 }
 
 

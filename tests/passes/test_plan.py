@@ -146,3 +146,17 @@ def test_a_large_value_that_its_line_may_hide_keeps_its_probe():
     for node in nodes.values():
         node.stack_trace = 'File "m.py", line 1, in f'
     assert len(plan_probes(graph, Ends(), "standard")) == 2
+
+
+@pytest.mark.parametrize("rows", [8, 1024])
+def test_fused_probes_keep_the_evidence_that_needs_no_kernel(rows):
+    def function(batch, table, weight):
+        product = batch @ weight
+        return (product[None].expand(2, -1, -1) * table).sqrt() @ weight, product.lgamma()
+
+    graph, nodes = trace(function, *(torch.ones(n, 256) for n in (rows, rows, 256)))
+    ends = Ends(data=[nodes["batch_1"], nodes["table_1"]])
+    everything = {probe.node for probe in plan_probes(graph, ends, "standard")}
+    assert everything == {"batch_1", "table_1", "mm", "sqrt", "mm_1", "lgamma"}
+    free = everything if rows == 8 else {"batch_1", "sqrt", "lgamma"}
+    assert {probe.node for probe in plan_probes(graph, ends, "standard", fused=True)} == free

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._inductor import config
@@ -28,6 +28,8 @@ from guarded.compiler.scheduling import serving_only
 from guarded.passes.costs import SHORT
 from guarded.passes.reductions import IN_ONE_BLOCK
 from guarded.patching import replaced
+
+_FAR = 64  # nodes, as in Inductor
 
 
 class _Gathered(ForeachKernelSchedulerNode):
@@ -50,17 +52,18 @@ def in_few_launches(added: int) -> Iterator[None]:
 
     @functools.wraps(fuse_nodes)
     def fuse(scheduler: Any, nodes: list[Any]) -> list[Any]:
-        ours, can_fuse = serving_only(added, scheduler.name_to_buf), scheduler.can_fuse
+        ours = serving_only(added, scheduler.name_to_buf)
         if not ours or getattr(scheduler, "_multi_stream_nodes", False):
             return fuse_nodes(scheduler, nodes)
-
-        def may_fuse(first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
-            return not _would_steal(first, second, ours) and can_fuse(
-                first, second, *args, **kwargs
-            )
-
-        with replaced(scheduler, "can_fuse", may_fuse):
-            return _gather(scheduler, fuse_nodes(scheduler, nodes), ours)
+        # The model's kernels come first, or a probe could draw an operator out of one of them.
+        with _fusing_only(scheduler, ours, _are_of_one_kind):
+            nodes = fuse_nodes(scheduler, nodes)
+        with (
+            _fusing_only(scheduler, ours, _joins_a_kernel),
+            replaced(scheduler, "are_long_distant_nodes", _start_far_apart),
+        ):
+            nodes = fuse_nodes(scheduler, nodes)
+        return _gather(scheduler, nodes, ours)
 
     @functools.wraps(write_combo)
     def write(backend: Any, node: Any) -> Any:
@@ -77,10 +80,31 @@ def in_few_launches(added: int) -> Iterator[None]:
         yield
 
 
-def _would_steal(first: Any, second: Any, ours: set[str]) -> bool:
-    """A reduction to one number would draw a small operator out of the model's own kernel."""
-    probes = [node for node in (first, second) if ours.issuperset(node.get_buffer_names())]
-    return len(probes) == 1 and _is_plain_reduction(probes[0]) and probes[0].group[1][0] == 1
+def _fusing_only(
+    scheduler: Any, ours: set[str], rule: Callable[[list[Any]], bool]
+) -> contextlib.AbstractContextManager[None]:
+    """`rule` is given those of the two nodes that are ours."""
+    can_fuse = scheduler.can_fuse
+
+    def may_fuse(first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
+        probes = [node for node in (first, second) if ours.issuperset(node.get_buffer_names())]
+        return rule(probes) and bool(can_fuse(first, second, *args, **kwargs))
+
+    return replaced(scheduler, "can_fuse", may_fuse)
+
+
+def _are_of_one_kind(probes: list[Any]) -> bool:
+    return len(probes) != 1
+
+
+def _joins_a_kernel(probes: list[Any]) -> bool:
+    """Not a reduction to one number, which would leave that kernel to one block of a GPU."""
+    return len(probes) == 1 and not (_is_plain_reduction(probes[0]) and probes[0].group[1][0] == 1)
+
+
+def _start_far_apart(first: Any, second: Any) -> bool:
+    """Inductor also looks at where each ends, but a whole kernel may span most of the graph."""
+    return bool(abs(first.min_order - second.min_order) > _FAR)
 
 
 def _gather(scheduler: Any, nodes: list[Any], ours: set[str]) -> list[Any]:
@@ -100,7 +124,7 @@ def _gather(scheduler: Any, nodes: list[Any], ours: set[str]) -> list[Any]:
             scheduler.name_to_fused_node.update(dict.fromkeys(combo.get_operation_names(), combo))
     # Each takes the place of its last part, so that the model's own kernels keep their order.
     nodes = list(dict.fromkeys(gathered.get(node, node) for node in reversed(nodes)))[::-1]
-    nodes = scheduler.topological_sort_schedule(nodes)
+    nodes = list(scheduler.topological_sort_schedule(nodes))
     scheduler.prune_redundant_deps(nodes)
     return nodes
 
@@ -137,7 +161,13 @@ def _can_wait(node: Any, ours: set[str]) -> bool:
     lasting = {*ours, *V.graph.get_output_names()}
     lasting.update(() if V.graph.is_backward else V.graph.graph_inputs)
     read = {node.scheduler.mutation_real_name.get(r.name, r.name) for r in node.read_writes.reads}
-    return all(_hint(V.graph.get_numel(name)) <= SHORT for name in read - lasting)
+    return all(_is_small(name, node.scheduler) for name in read - lasting)
+
+
+def _is_small(name: str, scheduler: Any) -> bool:
+    """The result of a reduction, such as a mean for each token, is small beside its operand."""
+    writer = getattr(scheduler.name_to_buf.get(name), "defining_op", None)
+    return _hint(V.graph.get_numel(name)) <= SHORT or (writer is not None and writer.is_reduction())
 
 
 def _length(node: Any) -> float:

@@ -72,6 +72,7 @@ SCHEDULING = {
     ],
     "torch._inductor.scheduler": [
         "ForeachKernelSchedulerNode use_custom_partition_algo enable_autotune",
+        "Scheduler.are_long_distant_nodes",
         "Scheduler.can_fuse",
         "Scheduler.fuse_nodes nodes",
         "Scheduler.prune_redundant_deps nodes",

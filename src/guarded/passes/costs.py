@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from guarded.passes.operators import Form, Risk, rule_of
+from guarded.passes.operators import Form, Risk, name_of, rule_of
 from guarded.passes.values import likely_size
 
 SHORT = 2**16  # elements that one block of a GPU reads in about the time of a few launches
 _ROW = 128
+_PARTS = ("split", "split_with_sizes", "unbind", "getitem", "select", "slice")  # they share memory
 
 
 def is_short(node: Node) -> bool:
@@ -58,7 +59,18 @@ def is_worth_reading(data: Node) -> bool:
 
 def is_worth_gauging(node: Node) -> bool:
     """In every step. Those that the graph hands on can share one kernel at its end."""
-    return is_free(node) or any(user.op == "output" for view in _views(node) for user in view.users)
+    return is_free(node) or _is_handed_on(node)
+
+
+def _is_handed_on(node: Node) -> bool:
+    return any(
+        user.op == "output"
+        or (
+            (rule_of(user).form is Form.VIEW or name_of(user.target) in _PARTS)
+            and _is_handed_on(user)
+        )
+        for user in node.users
+    )
 
 
 def _views(node: Node) -> Iterator[Node]:

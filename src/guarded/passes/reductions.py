@@ -103,7 +103,8 @@ def _stores(user: Node, node: Node) -> bool:
     if user.target is not aten.copy_.default or user.args[1] is not node:
         return False
     buffer, value = user.meta["val"], node.meta["val"]
-    return (buffer.dtype, buffer.device) == (value.dtype, value.device) and costs.is_short(user)
+    is_alike = (buffer.dtype, buffer.device) == (value.dtype, value.device)
+    return is_alike and costs.is_short(user) and costs.is_made_in_a_loop(behind_views(node))
 
 
 @dataclasses.dataclass
