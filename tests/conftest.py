@@ -3,6 +3,7 @@ import logging
 import os
 import sys
 
+import pretend_cuda
 import pytest
 import torch
 
@@ -37,3 +38,10 @@ def delivery(request):
     """Runs a test twice: as on the CPU, and with no verdict arriving until it is waited for."""
     with held_back(1000) if request.param == "late" else contextlib.nullcontext():
         yield request.param
+
+
+@pytest.fixture
+def pretend():
+    """A pretend CUDA device, whose events are reached two calls of `tick()` late."""
+    with pretend_cuda.machine() as gpu:
+        yield gpu
