@@ -458,10 +458,12 @@ def machine(kind="cuda", lag=2):
         try:
             yield _machine
         finally:
-            core.runtime.owners = owners  # the others' events mean nothing from here on
-            _forget_constants()
-            guarded.reset()
-            _machine._hidden = True  # for a module that has imported one of the replacements
+            try:
+                guarded.reset()  # while the events that it waits for still mean something
+            finally:
+                core.runtime.owners = owners
+                _forget_constants()
+                _machine._hidden = True  # for a module that has imported one of the replacements
 
 
 def memory_of(tensor):

@@ -26,6 +26,9 @@ class Clock:
 def held_back(ticks: int) -> Iterator[Clock]:
     """Make CPU verdicts arrive `ticks` calls of `clock.tick()` late. `clock.waits` counts waits.
 
+    Ranks then read a verdict that they share two steps after it was made, as on a GPU, so all of
+    them must hold theirs back.
+
     >>> log = torch.compile(torch.log, backend=guarded.backend(inner="aot_eager", on_fault=print))
     >>> with guarded.testing.held_back(1) as clock:
     ...     _ = log(-torch.ones(2))

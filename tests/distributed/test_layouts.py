@@ -23,7 +23,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import guarded
-from guarded.optim import ledger
 from guarded.testing import held_back
 
 SIZES = {"ddp": 2, "fsdp": 2, "tp": 2, "fsdp+tp": 4, "hsdp": 4, "pipeline": 2, "pipeline+fsdp": 4}
@@ -160,7 +159,6 @@ def train(rank, layout, late):
         1: (0, (-1.0, 1.0)) if staged else (last, (1.0, -1.0)),
         3: (last, (1.0, 0.0)) if staged else (0, (0.0, 1.0)),
     }
-    ledger._LAG_ON_CPU = 2 if late else 0
     weights, faults = [], {}
     for steps in ([0, 2, 4], range(5)):
         model, forward, options = build(layout, rank)
@@ -204,7 +202,6 @@ def test_a_fault_on_one_rank_is_skipped_by_all(ranks, layout, late):
 
 
 def raise_together(rank):
-    ledger._LAG_ON_CPU = 2
     model, forward, _ = build("fsdp", rank)
     optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 0.1), on_fault="raise")
     before = [whole(parameter) for parameter in model.parameters()]
@@ -277,7 +274,6 @@ def test_odd_layouts_are_right_or_asked_about(ranks):
 
 
 def uneven_inputs(rank, how, late):
-    ledger._LAG_ON_CPU = 2 if late else 0
     model = DistributedDataParallel(Net())
     forward, optimizer = (
         compiled(model),
@@ -316,7 +312,6 @@ def test_a_join_that_cannot_work_is_refused_on_every_rank(ranks):
 
 
 def state_dict_on_one_rank(rank):
-    ledger._LAG_ON_CPU = 0
     model = DistributedDataParallel(Net())
     optimizer = guarded.protect(torch.optim.SGD(model.parameters(), 0.1), 1.0)
     for step in range(3):

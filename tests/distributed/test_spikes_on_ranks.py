@@ -12,7 +12,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import guarded
-from guarded.optim import ledger
 from guarded.testing import held_back
 
 
@@ -34,7 +33,6 @@ def train(rank, layout, norm_type):
     optimizer = guarded.protect(bare, 1.0, norm_type=norm_type, model=model, spikes=True)
     torch.manual_seed(rank)
     faults, skips = {}, []
-    ledger._LAG_ON_CPU = 2
     with held_back(2) as clock:
         for step in range(44):
             x = torch.randn(8, 4)
@@ -49,7 +47,6 @@ def train(rank, layout, norm_type):
                 faults[fault.step] = fault.kind, fault.rank, fault.samples
         waits = clock.waits
         guarded.check()
-    ledger._LAG_ON_CPU = 0
     return faults, skips, optimizer.state_dict()["guarded"], waits
 
 

@@ -84,6 +84,11 @@ def _joined_norm(first: float, second: float, p: float) -> float:
     return float(largest * ((first / largest) ** p + (second / largest) ** p) ** (1 / p))
 
 
+def has_shards(parameters: Sequence[Tensor]) -> bool:
+    """Asks no process group, so it still works when those have been destroyed."""
+    return any(not kind.is_replicate() for p in parameters for kind in getattr(p, "placements", ()))
+
+
 def shards_by_group(parameters: Sequence[Tensor]) -> dict[Any, list[float]]:
     """For each process group that shares some of the parameters out, a 1 for each of those."""
     found: dict[Any, list[float]] = {}

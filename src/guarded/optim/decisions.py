@@ -22,7 +22,7 @@ from guarded.optim.reuse import reusable_norms
 from guarded.optim.rule import HEAD, Ruling, Scaling, Terms
 from guarded.optim.settings import Settings
 from guarded.passes.readings import widest_dtype
-from guarded.ranks import has_peers
+from guarded.ranks import has_peers, remember_rank
 from guarded.records.entry import Entry
 from guarded.records.record import Record, Step
 from guarded.records.verdict import LAZY_DEVICES, Verdict
@@ -59,7 +59,8 @@ class Decision:
     claims: list[Claim]
     parts: list[Record]
     norms_at: int
-    group: Any  # of the ranks that share it
+    # The global ranks that share it, if any. It may be read after their group has been destroyed.
+    members: Sequence[int]
     captured: bool
     scaling: Scaling
     norm_limit: float | None
@@ -172,6 +173,7 @@ class Decider:
     ) -> Decision:
         parameters = self._holdings.refresh()
         if parameters is not self._laid_out:
+            remember_rank()
             self._layout = layouts.find_layout(
                 parameters, settings.process_group, settings.model, settings.replicated
             )
@@ -252,7 +254,7 @@ class Decider:
             claims,
             parts,
             norms_at,
-            terms.group,
+            () if layout is None else layout.members,
             captured,
             scaling,
             limit,

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -64,11 +63,11 @@ def _explain(
         unseen = dataclasses.replace(unseen, why=_JOINED)
     buffer = None if bad else _spoilt_buffer(decision)
     unseen = buffer or unseen
-    if decision.group is not None:
+    if decision.members:
         if not outcome.suspect:
             return None
-        claim, place = sharing.winner(decision.tickets(), decision.group.size()) or (0, 0)
-        origin = dist.get_global_rank(decision.group, place)
+        claim, place = sharing.winner(decision.tickets(), len(decision.members)) or (0, 0)
+        origin = decision.members[place]
         if not claim:
             row = f"{origin} has bad gradients, but no rank's probes saw where they were born"
             if math.isfinite(outcome.norm):
@@ -112,8 +111,8 @@ def _explain(
 
 def may_be_the_weights(decision: Decision, fault: Fault) -> bool:
     """False if the data or a loss scale is to blame, and if only another rank can know."""
-    if decision.group is not None and fault.rank != current_rank():
-        claim, _ = sharing.winner(decision.tickets(), decision.group.size()) or (0, 0)
+    if decision.members and fault.rank != current_rank():
+        claim, _ = sharing.winner(decision.tickets(), len(decision.members)) or (0, 0)
         return not claim
     scale = decision.scaling.scale
     has_decayed = scale is not None and float(scale) < hazards.LEAST_SCALE

@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor
 
 from guarded.blame import samples
@@ -161,7 +160,7 @@ def _rank_at_fault(decision: Decision, good: Sequence[Sizes]) -> int | None:
     growth = [size / past if past else 0.0 for size, past in zip(sizes, usual, strict=True)]
     if not growth or not max(growth) > 1.5 * statistics.median_low(growth):
         return None
-    return dist.get_global_rank(decision.group, growth.index(max(growth)))
+    return decision.members[growth.index(max(growth))]
 
 
 def _times(ratio: float) -> str:

@@ -18,6 +18,7 @@ _ASK = "pass process_group=, with all the ranks that hold a part of the model"
 @dataclasses.dataclass(frozen=True)
 class Layout:
     group: Any
+    members: Sequence[int]  # the global rank at each place in the group
     holders: Sequence[int]  # by parameter: how many ranks of the group hold a shard or a copy
     ddps: Sequence["weakref.ref[nn.Module]"] = ()  # around the parameters
     is_plain_ddp: bool = False
@@ -69,7 +70,8 @@ def find_layout(
     ranks |= {one: frozenset(dist.get_process_group_ranks(one)) for one in groups}
     if group is None:
         group = _default_group(ranks, bool(meshes), replicated)
-    members = frozenset(dist.get_process_group_ranks(group))
+    in_order = dist.get_process_group_ranks(group)
+    members = frozenset(in_order)
     if any(not ranks[mesh] <= members for mesh in meshes):
         raise ValueError(f"a parameter's mesh has ranks outside the process group; {_ASK}")
     if len(members) == 1:
@@ -81,7 +83,8 @@ def find_layout(
         for p in parameters
     ]
     is_plain_ddp = not meshes and None not in ddps and set(ranks.values()) == {members}
-    return Layout(group, holders, [weakref.ref(d) for d in ddps if d is not None], is_plain_ddp)
+    wrappers = [weakref.ref(ddp) for ddp in ddps if ddp is not None]
+    return Layout(group, in_order, holders, wrappers, is_plain_ddp)
 
 
 def reduce_partial(parameters: Sequence[Tensor]) -> None:

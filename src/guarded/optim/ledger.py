@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from guarded.blame.faults import blame
 from guarded.blame.finding import Finding, describe
+from guarded.compiler import dispatch
 from guarded.compiler.private import version_of
 from guarded.fault import Fault, NonFiniteError
 from guarded.files.runlog.writing import RunLog
@@ -30,14 +31,14 @@ from guarded.optim.ownership import Holdings, OpenStep, disown
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
 from guarded.records.record import Record
-from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing
+from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, reads_at_once
 from guarded.runtime import capture, core, pending, steps
 from guarded.runtime.repeats import Repeats
 
 log = logging.getLogger("guarded")
 
 # Ranks read a shared verdict this many steps after it was made, so that all act at the same step.
-_LAG, _LAG_ON_CPU = 2, 0
+_LAG = 2
 _MOST_UNREAD = 256  # past this many steps, the oldest is waited for
 _LOOKS_FOR_A_CLIP = 8  # once in so many steps
 _CLIPPED_BEFORE = (
@@ -87,6 +88,23 @@ class Ledger:
             for entry in (entry for decision in self._unread for entry in decision.entries):
                 entry.abandoned = True
                 disown(entry, self.open_step.owner)
+            if self._unread and not (is_capturing() or dispatch.is_tracing()):
+                self._read_without_entries()
+
+    def _read_without_entries(self) -> None:
+        """Ranks always have steps left when their script's `main` returns. This waits for those,
+        and logs what no probe will tell. It replays nothing, since any code may be running."""
+        self.monitor.names = weakref.WeakMethod(self._names)  # the collector may have cleared it
+        while self._unread:
+            decision = self._unread[0]
+            self.monitor.read(decision, decision.verdict.values(), self.losses_are_divided)
+            if any(entry.first_sink() for entry in decision.entries):
+                self._unread.popleft()
+                continue
+            decision.claims, decision.overwritten = [], None
+            if (fault := self._read()) is not None:
+                self._announce(fault)
+        self.monitor.collect(wait=True)
 
     def _ask_for_finite_steps(self) -> None:
         if self._settings.spikes is not None:
@@ -199,7 +217,7 @@ class Ledger:
     def newest(self) -> Outcome:
         """Of the steps whose verdicts have arrived."""
         with self.lock:
-            if self._tapes and self._tapes[0][1].group is None and not is_capturing():
+            if self._tapes and not self._tapes[0][1].members and not is_capturing():
                 self._collect(wait=False)
             arrived = (step for step in reversed(self._unread) if step.verdict.arrived())
             step = None if is_capturing() else next(arrived, None)
@@ -240,6 +258,7 @@ class Ledger:
                     yield fault
                 else:
                     self._announce(fault)
+        self.monitor.collect(wait=True)
 
     def forget(self) -> None:
         with self.lock:
@@ -259,15 +278,15 @@ class Ledger:
         replays = [
             dataclasses.replace(decision, verdict=Verdict.of(row))
             for tape, decision in self._tapes
-            for _, row in tape.collect(wait, in_step=decision.group is not None)
+            for _, row in tape.collect(wait, in_step=bool(decision.members))
         ]
         self._unread += sorted(replays, key=lambda step: step.outcome().steps)
 
     def _is_due(self, oldest: Decision) -> bool:
         if oldest.ruling.row.device.type in LAZY_DEVICES:  # it was computed when its step ended
             return len(self._unread) > 1
-        if (oldest.group is not None or oldest.joins) and not oldest.captured:
-            return len(self._unread) > (_LAG_ON_CPU if oldest.ruling.row.is_cpu else _LAG)
+        if (oldest.members or oldest.joins) and not oldest.captured:
+            return len(self._unread) > (0 if reads_at_once(oldest.ruling.row.device) else _LAG)
         return len(self._unread) > _MOST_UNREAD or oldest.verdict.arrived()
 
     def _read(self) -> Fault | None:

@@ -61,7 +61,7 @@ class Monitor:
         self, holdings: Holdings, settings: Settings, names: Callable[[Decision], dict[int, str]]
     ) -> None:
         self._holdings, self._every, self.settings = holdings, settings.health_every, settings
-        self._names = weakref.WeakMethod(names)  # of the ledger, which holds this
+        self.names = weakref.WeakMethod(names)  # of the ledger, which holds this
         self.figures = Figures()
         self.run_log: RunLog | None = None
         self.samples: collections.deque[Sample] = collections.deque()
@@ -87,7 +87,7 @@ class Monitor:
         parameters = self._holdings.refresh()
         is_lazy = any(p.device.type in LAZY_DEVICES for p in parameters)
         # A sample of shards takes a second collective, which a trial step should not have.
-        is_early = self._steps == 0 and bool(weights.shards_by_group(parameters))
+        is_early = self._steps == 0 and weights.has_shards(parameters)
         if not (is_lazy or is_early or is_capturing() or dispatch.is_tracing()):
             with torch.no_grad():
                 self._update = weights.Update(parameters)
@@ -160,10 +160,10 @@ class Monitor:
 
     def _name_modules(self, decision: Decision) -> None:
         self._named = parameters = self._holdings.parameters
-        known = self._names()(decision)  # type: ignore[misc]
+        known = self.names()(decision)  # type: ignore[misc]
         self._owners = explaining.modules_of(parameters, known)
         self._modules = tuple(dict.fromkeys(self._owners.values()))
-        self._is_sharded = decision.group is not None and bool(weights.shards_by_group(parameters))
+        self._is_sharded = bool(decision.members) and weights.has_shards(parameters)
 
     def _gradient_norms(self, step: _Newest) -> dict[str, float]:
         return weights.by_module(step.parameters, step.norms, self._owners, self.settings.norm_type)
@@ -209,7 +209,7 @@ class Monitor:
         row = decision.ruling.row
         norms, factors = update.measure(row.device)
         norms = norms * sharing.constant(factors, row.dtype, row.device)
-        if decision.group is not None and (shards := weights.shards_by_group(update.parameters)):
+        if decision.members and (shards := weights.shards_by_group(update.parameters)):
             # The row has the gradients' norms of this rank's shards, so they are added up here too.
             places = {id(p): index + 1 for index, p in enumerate(decision.parameters)}
             order = [places.get(id(parameter), 0) for parameter in update.parameters]

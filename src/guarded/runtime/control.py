@@ -7,6 +7,7 @@ import torch
 
 from guarded.blame.eager import rerun
 from guarded.compiler import engine
+from guarded.ranks import forget_rank
 from guarded.records import verdict
 from guarded.runtime import (
     backward,
@@ -93,4 +94,5 @@ def reset() -> None:
         owner.forget()
     capture.replays(wait=True)
     lookout.stop()
+    forget_rank()
     core.runtime = core.Runtime(core.runtime)

@@ -13,6 +13,7 @@ from guarded.blame import names
 from guarded.compiler import optimizers
 from guarded.compiler.frames import uncompiled
 from guarded.fault import Fault
+from guarded.ranks import remember_rank
 from guarded.records.entry import Entry
 from guarded.records.record import Record, Step
 from guarded.runtime import core
@@ -57,6 +58,7 @@ def begin() -> Step:
     step = Step(runtime.begun, threading.get_ident(), [], runtime.history)
     runtime.latest = runtime.thread.step = step
     runtime.begun += 1
+    remember_rank()
     return step
 
 
