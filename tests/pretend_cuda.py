@@ -27,8 +27,8 @@ import weakref
 from unittest import mock
 
 import torch
-import torch._dynamo
 from torch import Tensor
+from torch._dynamo import trace_rules
 from torch._guards import CompileContext, TracingContext
 from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -115,6 +115,14 @@ class Machine:
             yield
         finally:
             self.index, self._current[stream.device.index] = before
+
+    @contextlib.contextmanager
+    def on_device(self, device):
+        before, self.index = self.index, self.device(device).index
+        try:
+            yield
+        finally:
+            self.index = before
 
     def forbid_in_capture(self, what):
         if self.graph is not None:
@@ -228,6 +236,9 @@ class Machine:
                 self.run(aten.copy_.default, (target, source, *args[2:]), kwargs)
             return None
 
+        if self.kind == "mps" and _is_asked_by_torch():  # as if the graph had been traced for it
+            narrowed = {torch.float64: torch.float32}
+            args, kwargs = tree_map_only(torch.dtype, lambda d: narrowed.get(d, d), (args, kwargs))
         named, pins = kwargs.get("device"), kwargs.get("pin_memory")
         kwargs = kwargs | {"pin_memory": False} if pins else kwargs
         written = _written(op, args, kwargs)
@@ -448,8 +459,9 @@ def machine(kind="cuda", lag=2):
     """Pretend to have two devices of this kind: "cuda", or "mps" for one with no fast path."""
     global _machine
     _let_torch_settle()
+    tables = trace_rules.get_tensor_method(), trace_rules.get_torch_obj_rule_map()
     guarded.reset()
-    _forget_constants()
+    _forget_the_device()
     owners, _machine, mode = core.runtime.owners, Machine(kind, lag), _Operators()
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in _replacements(mode):
@@ -462,7 +474,9 @@ def machine(kind="cuda", lag=2):
                 guarded.reset()  # while the events that it waits for still mean something
             finally:
                 core.runtime.owners = owners
-                _forget_constants()
+                _forget_the_device()
+                if trace_rules.get_tensor_method() is not tables[0]:
+                    trace_rules.clear_lru_cache()  # Dynamo has listed the replacements since
                 _machine._hidden = True  # for a module that has imported one of the replacements
 
 
@@ -477,21 +491,25 @@ def device_of(tensor):
 
 @functools.cache
 def _let_torch_settle():
-    """What torch sets up once, as Dynamo does its tables of functions, must be the real thing."""
+    """What torch sets up once must be the real thing."""
     if torch.cuda.is_available():
         torch.cuda.init()
-    torch._dynamo.trace_rules.get_tensor_method()
     torch.utils._device._device_constructors()
     torch.overrides.get_overridable_functions()
     torch.compile(lambda x: torch.sin(x), backend="aot_eager")(torch.ones(1))
 
 
-def _forget_constants():
-    """guarded keeps some tensors and events by device, which must not pass to another machine."""
+def forget_constants():
+    """Empty guarded's bounded caches, as a long run might."""
     for name, module in list(sys.modules.items()):
         for value in vars(module).values() if name.startswith("guarded.") else ():
             if isinstance(value, functools._lru_cache_wrapper) and value.cache_info().maxsize:
                 value.cache_clear()
+
+
+def _forget_the_device():
+    """guarded keeps some tensors and events by device, which must not pass to another machine."""
+    forget_constants()
     capture._room.clear()
     capture._captured.clear()
 
@@ -574,6 +592,7 @@ def _unless_hidden(real, pretended):
             return real(*args, **kwargs)
         return pretended(*args, **kwargs)
 
+    either.__name__ = real.__name__  # by which Dynamo knows a tensor's method
     return either
 
 
@@ -691,7 +710,7 @@ def _replacements(mode):
     def describe(program, real=Program.__post_init__):
         """It was traced with CPU tensors. Take it to run where the last operator did."""
         real(program)
-        program.devices += [gpu.latest] if gpu.contexts and kind == "cuda" else []
+        program.devices += [gpu.latest] if gpu.contexts else []
 
     functions = {
         Tensor: {
@@ -718,6 +737,7 @@ def _replacements(mode):
     }
     if kind == "mps":
         functions[torch.mps] = {
+            "is_available": lambda: True,
             "synchronize": gpu.synchronize,
             "_get_default_mps_generator": lambda: torch.default_generator,
         }
@@ -731,6 +751,7 @@ def _replacements(mode):
             "current_stream": gpu.stream,
             "synchronize": gpu.synchronize,
             "stream": gpu.on_stream,
+            "device": gpu.on_device,
             "_sleep": lambda cycles: gpu.stream().advance(),
         }
         yield torch._C, "_cuda_getCurrentRawStream", lambda index: id(gpu.stream(index))

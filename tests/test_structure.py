@@ -12,7 +12,7 @@ import guarded
 
 ROOT = Path(guarded.__file__).parent
 LAYERS = [
-    "fault options patching ranks terminating",
+    "devices fault options patching ranks terminating",
     "compiler.private",
     "migration",
     "passes",

@@ -9,7 +9,7 @@ from torch import Tensor
 from guarded.backends.compiled_autograd import take_over
 from guarded.compiler import compiled_autograd, engine, frames
 from guarded.health import sampling
-from guarded.records import verdict
+from guarded.records import streams, verdict
 from guarded.records.allowance import keep, limit_forward
 from guarded.records.program import Program
 from guarded.records.record import RECORD, Record
@@ -98,7 +98,9 @@ def _run(record: Record, compiled: Callable[..., Any], inputs: list[Any]) -> Any
     if not program.probes:
         return outputs
     vector = record.vector = outputs[-1].clone() if program.recycles_outputs else outputs[-1]
-    if verdict.clock is None and vector.is_cpu and record.is_unusual():
+    if not vector.is_cpu:
+        record.stream = streams.of(vector)
+    elif verdict.clock is None and record.is_unusual():
         record.step.suspicious = True  # known at once here, so no input of this step is let go
     return outputs[:-1]
 

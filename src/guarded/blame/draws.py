@@ -11,21 +11,19 @@ from torch.fx import Node
 from guarded.compiler.randomness import SEEDS, STAND_INS
 from guarded.passes.operators import name_of
 from guarded.passes.values import dtype_of
-from guarded.records.memory import generator_of
+from guarded.records.memory import random_states, set_random_states
 from guarded.records.record import Record
 
 
 @contextlib.contextmanager
 def rewound(states: Mapping[torch.device, Tensor]) -> Iterator[None]:
     """Put the generators back to these states, and leave no trace in them afterwards."""
-    now = {device: generator_of(device).get_state() for device in {torch.device("cpu"), *states}}
+    now = random_states({torch.device("cpu"), *states})
     try:
-        for device, state in states.items():
-            generator_of(device).set_state(state)
+        set_random_states(states)
         yield
     finally:
-        for device, state in now.items():
-            generator_of(device).set_state(state)
+        set_random_states(now)
 
 
 def is_rounded_only_on_paper(node: Node) -> bool:
@@ -50,12 +48,11 @@ class Seeds:
 
     def draw_early(self) -> None:
         for node in self._readings:
-            generator = generator_of(node.meta["val"].device)
-            state = generator.get_state()
+            before = random_states([node.meta["val"].device])
             if (seeds := self.draw(node)) is not None:
                 self._early[node] = seeds
             else:
-                generator.set_state(state)
+                set_random_states(before)
 
     def draw(self, node: Node) -> Tensor | None:
         """None if they are not the seeds of the run."""

@@ -26,6 +26,7 @@ from guarded.passes.readings import in_memory_order
 from guarded.passes.values import behind_views, dtype_of
 from guarded.records.program import Program
 from guarded.records.record import Record
+from guarded.records.verdict import Readings
 from guarded.runtime.norms import main_device
 
 _MOST_SAMPLES = 4096  # of graphs, in one step
@@ -39,7 +40,7 @@ class Ranges(NamedTuple):
 
     forward: int  # the number of the micro-batch
     gauges: list[int]  # their places in the plan
-    ends: Tensor  # the lowest and the highest value of each
+    ends: Readings  # the lowest and the highest value of each
 
 
 class SampleRequest:
@@ -125,7 +126,7 @@ class Sampler:
             if (reader := plan.reader) is None:
                 return
             with dispatch.unobserved():
-                ranges = Ranges(record.step.number, reader.gauges, reader.read(*inputs, *outputs))
+                ends = Readings(reader.read(*inputs, *outputs))
         except Exception as error:  # as when memory runs out: no figure is worth the end of a run
             plan.reader = None
             warnings.warn(
@@ -137,6 +138,7 @@ class Sampler:
             )
             return
         for request in unserved:
+            ranges = Ranges(record.step.number, reader.gauges, ends)
             request.samples.setdefault(key, []).append(ranges)
 
 

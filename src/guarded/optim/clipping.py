@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import private
+from guarded.devices import moved
 from guarded.optim import layouts, sharing
 from guarded.optim.scalars import as_scalar
 from guarded.passes.readings import stored
@@ -80,7 +81,7 @@ def is_non_finite(value: Tensor) -> Tensor:
 def excess(total: Tensor, max_norm: float | Tensor) -> Tensor:
     """What to divide the gradients by: 1 if their norm is small enough."""
     if isinstance(max_norm, Tensor):
-        max_norm = max_norm.to(total.device, non_blocking=max_norm.is_cpu)
+        max_norm = moved(max_norm, total.device)
     elif 1e-30 < max_norm < 1e30:  # in one operator
         return torch.rsub(total, _EPSILON / max_norm, alpha=-1 / max_norm).clamp(min=1.0)
     return ((total + _EPSILON) / max_norm).clamp(min=1.0)
@@ -93,10 +94,10 @@ def multiply_(gradients: Sequence[Tensor], factor: Tensor) -> None:
     for (device, dtype), members in groups.items():
         # The CUDA kernel for many tensors wants a factor of their own dtype.
         exact = dtype if device.type == "cuda" else torch.promote_types(dtype, torch.float32)
-        local = factor.to(device, exact)
+        local = moved(factor, device, exact)
         if dtype is torch.float16 and device.type == "cuda":
             # A small factor would round to 0. One with a dimension keeps its own dtype.
-            wide = factor.to(device, torch.float32)
+            wide = moved(factor, device, torch.float32)
             for member in members:
                 member.mul_(wide.reshape(1) if member.dim() else wide)
         elif device.type in ("cpu", "cuda"):

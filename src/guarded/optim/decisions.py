@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from guarded.devices import LAZY_DEVICES, moved, widest_dtype
 from guarded.optim import hazards, layouts, resuming, rule, sharing, spikes
 from guarded.optim.arguments import EagerCalls, Seen
 from guarded.optim.batches import Batches
@@ -21,11 +22,11 @@ from guarded.optim.ownership import Claim, Holdings
 from guarded.optim.reuse import reusable_norms
 from guarded.optim.rule import HEAD, Ruling, Scaling, Terms
 from guarded.optim.settings import Settings
-from guarded.passes.readings import widest_dtype
 from guarded.ranks import has_peers, remember_rank
+from guarded.records import streams
 from guarded.records.entry import Entry
 from guarded.records.record import Record, Step
-from guarded.records.verdict import LAZY_DEVICES, Verdict
+from guarded.records.verdict import Verdict
 from guarded.runtime import capture, norms, pending
 from guarded.state.slots import Slot
 from guarded.state.snapshot import Overwritten, Snapshot, Spoilt
@@ -105,6 +106,7 @@ class Decider:
         self._layout: layouts.Layout | None = None
         self._tables, self._shared_tables = Tables(shared=False), Tables(shared=True)
         self._in_place = False  # a CUDA graph holds the addresses of the tensors below
+        self._stream: Any = None  # of the last step, unless that was captured
         self.head = torch.zeros(HEAD, dtype=torch.float64, device="cpu")
         self._counts, self._told = self.head[:COUNTED], self.head.new_zeros(())
         self._spike_rule = (
@@ -144,10 +146,11 @@ class Decider:
 
     def tell(self, faults: float) -> None:
         """The host has seen this many faults."""
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), streams.switched_to(self._stream):
             self._told.fill_(faults)
 
     def commit(self, decision: Decision) -> None:
+        self._stream = decision.verdict.stream
         if self._in_place:
             self.head[:HEAD].copy_(decision.ruling.row[:HEAD])
         else:
@@ -193,13 +196,13 @@ class Decider:
         if captured or self.head.device != device:
             self._move_to(device, captured)
         if scaling.assumed:
-            moved = (s if s is None else s.to(device, non_blocking=s.is_cpu) for s in scaling[1:])
-            scaling = Scaling(True, *moved)
+            scaling = Scaling(True, *(s if s is None else moved(s, device) for s in scaling[1:]))
 
         entries, eager_calls = [claim.entry for claim in claims], self.eager_calls.take()
-        each, judged = self._norms(settings, entries, scaling, device)
         # Each once, though two backward passes may have gone through one forward.
         probed = {run: None for entry in entries for run in entry.around if run.vector is not None}
+        streams.take_over(probed)
+        each, judged = self._norms(settings, entries, scaling, device)
         parts = [] if joins else list(probed)
         table = (self._tables if layout is None else self._shared_tables).of(
             parts, self._holdings.ids, scaling.assumed, device
@@ -217,10 +220,10 @@ class Decider:
             copies = [layout.copies(places[id(p)], p.grad) for p in judged]  # type: ignore[arg-type]
             terms = terms._replace(group=layout.group, copies=copies)
         if clipped_by is not None:
-            terms = terms._replace(clipped_by=clipped_by.to(device, non_blocking=clipped_by.is_cpu))
+            terms = terms._replace(clipped_by=moved(clipped_by, device))
         spoilt = state.spoilt(device) if state and not joins else []
         if spoilt:
-            terms = terms._replace(spoilt=[found.flag.to(device) for found in spoilt])
+            terms = terms._replace(spoilt=[moved(found.flag, device) for found in spoilt])
         # Under Join the ranks see different steps, so their histories would part.
         history, patience = self._history if may_be_a_spike and not joins else None, 0
         if history is not None and (spike_rule := self._spike_rule) is not None:
@@ -238,7 +241,7 @@ class Decider:
         ranks = slice(end - table.slots[0].shape[0], end - 1) if table.slots else slice(end, end)
 
         if captured:
-            capture.hold_forever(table, self.head, self._told, self._spike_rule, self._history)
+            capture.hold_forever(table, terms, self.head, self._history)
             verdict = Verdict.of([])
         else:
             capture.reserve(ruling.row)
@@ -270,8 +273,7 @@ class Decider:
             if captured:
                 raise capture.needs_warm_up()
             self.head, self._told = (
-                tensor.to(device, widest_dtype(device), non_blocking=tensor.is_cpu)
-                for tensor in (self.head, self._told)
+                moved(tensor, device, widest_dtype(device)) for tensor in (self.head, self._told)
             )
             if self._spike_rule is not None:
                 saved = self.saved_history()

@@ -26,6 +26,7 @@ from guarded.optim.ownership import Holdings
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
 from guarded.passes.gauges import Gauge
+from guarded.records import streams
 from guarded.records.entry import Entry
 from guarded.records.record import Call, Record
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, joined
@@ -217,13 +218,14 @@ class Monitor:
             gradients = each[sharing.constant(order, torch.int64, row.device)]
             masks = {g: sharing.constant(s, torch.bool, row.device) for g, s in shards.items()}
             norms = weights.of_all_shards(torch.cat([norms, gradients[None]]), masks)
-        vectors, gauges = [norms.flatten()], list[tuple[Gauge, Dial | None]]()
+        ends, gauges = [], list[tuple[Gauge, Dial | None]]()
         for record, plan in _forwards(decision.entries):
             for ranges in request.samples.pop(plan.key_of(record), ()):
                 dials = self._dials_of(record, plan)
                 gauges += [(plan.gauges[index], dials[index]) for index in ranges.gauges]
-                vectors.append(ranges.ends)
-        verdict = Verdict(joined(vectors, row.device))
+                ends.append(ranges.ends)
+        streams.take_over(ends)
+        verdict = Verdict(joined([norms.flatten(), *(some.vector for some in ends)], row.device))
         return Sample(decision.verdict, verdict, update.parameters, len(norms), gauges)
 
     def _read_sample(self, sample: Sample, outcome: Outcome) -> None:

@@ -171,7 +171,7 @@ class OpenStep:
         """
         held = frozenset[int]().union(*(owner.holdings.ids for owner in core.runtime.live_owners()))
         claims = [claim for claim in self.claims if not claim.entry.captured]
-        pending.send([claim.entry for claim in claims if claim.entry.verdict is None], wait=True)
+        pending.send([claim.entry for claim in claims if claim.entry.verdict is None])
         for claim in claims:
             leaves = (leaf for *_, leaf in claim.entry.bad_gradients() if id(leaf) not in held)
             weights = (part for leaf in leaves for part in dense_parts(leaf))

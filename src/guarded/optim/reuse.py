@@ -8,7 +8,7 @@ from torch import Tensor
 
 from guarded.optim.sharing import constant
 from guarded.records.entry import Entry
-from guarded.runtime import core
+from guarded.runtime import capture, core
 
 
 def reusable_norms(
@@ -34,7 +34,8 @@ def reusable_norms(
             others.append(parameter)
     if not reused:
         return None, [], others
-    return torch.cat(vectors).index_select(0, _index(tuple(places), device)), reused, others
+    index = capture.held(_index(tuple(places), device))
+    return torch.cat(vectors).index_select(0, index), reused, others
 
 
 @functools.lru_cache(maxsize=16)

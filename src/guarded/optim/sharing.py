@@ -9,7 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from guarded.passes.readings import norm_of, widest_dtype
+from guarded.devices import STREAM_DEVICES, moved, widest_dtype
+from guarded.passes.readings import norm_of
+from guarded.records.verdict import is_capturing
+from guarded.runtime import capture
 
 # What a rank can claim, from weak to strong: that it has bad gradients, that they were born on it,
 # and that a bad forward value was born on it. The strongest claim gets the blame.
@@ -22,8 +25,10 @@ _TICKETS_IN_A_SLOT = 500
 
 def constant(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host numbers on the device, without waiting for the work that is queued there."""
-    host = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    return host.to(device, non_blocking=True)
+    if is_capturing():  # each replay would copy them again, from memory that is gone by then
+        raise capture.needs_warm_up()
+    pins = device.type in STREAM_DEVICES
+    return moved(torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pins), device)
 
 
 def collective_device(group: Any, device: torch.device) -> torch.device:
@@ -44,7 +49,7 @@ def share(
         is_nan = local.isnan()  # MAX may drop a NaN, so it travels as a flag
         terms = [local.masked_fill(is_nan, 0), is_nan.to(local.dtype)]
     else:
-        local = norm_of(norms * _weights(tuple(copies), p, norms.device), p)
+        local = norm_of(norms * capture.held(_weights(tuple(copies), p, norms.device)), p)
         shrink = 2.0 ** -min(1000, 1000 / p)  # the second term stands in if the first overflows
         terms = [local**p, (local * shrink) ** p]
     message = torch.stack(terms) if extras is None else torch.cat([torch.stack(terms), extras])
@@ -58,7 +63,7 @@ def share(
 def tickets(claims: Tensor, group: Any) -> Tensor:
     """What this rank adds to the message for its `CLAIMS` flags."""
     table = _ticket_table(dist.get_rank(group), dist.get_world_size(group), claims.device)
-    return (claims.unsqueeze(1) * table).sum(0)
+    return (claims.unsqueeze(1) * capture.held(table)).sum(0)
 
 
 def winner(slots: Sequence[float], size: int) -> tuple[int, int] | None:

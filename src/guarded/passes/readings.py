@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import private
+from guarded.devices import LAZY_DEVICES, moved, widest_dtype
 from guarded.passes.values import can_be_non_finite
 
-
-def widest_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+_PIECE = 2**21  # elements; 16 MiB in float64
 
 
 def stored(tensor: Tensor) -> Tensor:
@@ -72,6 +71,24 @@ def norm(value: Any) -> Tensor | None:
 
 def norm_of(tensor: Tensor, p: float) -> Tensor:
     """The p-norm of a dense real tensor, from operators that compilers and lazy devices keep."""
+    if not (_runs_eagerly(tensor) and tensor.numel() > _PIECE):
+        return _norm_of_a_piece(tensor, p)
+    if p == math.inf:
+        return torch.maximum(tensor.amax(), -tensor.amin()).abs().to(widest_dtype(tensor.device))
+    # With no compiler to fuse them, the wide values and their powers are tensors in memory.
+    dim = max(range(tensor.dim()), key=tensor.size)
+    pieces = tensor.split(max(1, tensor.size(dim) * _PIECE // tensor.numel()), dim)
+    norms = torch.stack([norm_of(piece, p) for piece in pieces])
+    return norms.sum() if p == 0 else _norm_of_a_piece(norms, p)
+
+
+def _runs_eagerly(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    return tensor.device.type not in LAZY_DEVICES
+
+
+def _norm_of_a_piece(tensor: Tensor, p: float) -> Tensor:
     wide = tensor.to(widest_dtype(tensor.device))
     if p == 2 and tensor.dtype is not wide.dtype and wide.dtype is torch.float64:
         return (wide * wide).sum().sqrt()
@@ -95,5 +112,5 @@ def pack(readings: Sequence[Tensor | None]) -> Tensor:
     device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
     dtype = widest_dtype(device)
     zero = torch.zeros((), dtype=dtype, device=device)
-    found = [zero if r is None else r.to(device, dtype, non_blocking=True) for r in readings]
+    found = [zero if r is None else moved(r, device, dtype) for r in readings]
     return torch.stack(found) if found else zero.expand(0)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import engine
-from guarded.records.memory import Kept, Memory, generator_of
+from guarded.records.memory import Kept, Memory, random_states
 from guarded.records.program import Program
 from guarded.records.record import Record, Step
 
@@ -34,7 +34,7 @@ def keep(program: Program, inputs: Sequence[Any], step: Step) -> Memory:
     size = program.varying_bytes
     kept = Kept(held, _measure(held, program.varying) if size is None else size)
     if program.random_devices:
-        kept.random_states = {d: generator_of(d).get_state() for d in program.random_devices}
+        kept.random_states = random_states(program.random_devices)
     memory = [kept]
     if limit is not None or program.recycles_outputs:
         charge(limit, step, memory)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from guarded.compiler.accelerators import generator_of
 from guarded.records.program import Program
 
 
@@ -91,9 +92,12 @@ def _restored(value: Any) -> Any:
     return value.clone_state() if isinstance(value, torch.Generator) else value
 
 
-def generator_of(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    index = module.current_device() if device.index is None else device.index
-    return module.default_generators[index]  # type: ignore[no-any-return]
+def random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
+    """A device with no generator is left out. A replay then draws other numbers there."""
+    return {d: found.get_state() for d in devices if (found := generator_of(d)) is not None}
+
+
+def set_random_states(states: Mapping[torch.device, Tensor]) -> None:
+    for device, state in states.items():
+        if (generator := generator_of(device)) is not None:
+            generator.set_state(state)

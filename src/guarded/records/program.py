@@ -87,7 +87,7 @@ class Program:
         self.uses_float16 |= any(dtype_of(node) is torch.float16 for node in nodes)
         self.random_devices = _random_devices(self.gm)
         devices = dict.fromkeys([torch.device("cpu"), *(v.device for v in _tensors(self.inputs))])
-        self.devices = [device for device in devices if device.type in ("cpu", "cuda", "xpu")]
+        self.devices = list(devices)
         self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])
         self.activations = [
             i for i, a in enumerate(self.arguments) if a.is_tensor and not a.is_state

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from guarded.compiler import engine
 from guarded.passes.plan import Probe, Role
+from guarded.records import streams
 from guarded.records.ends import End
 from guarded.records.history import History
 from guarded.records.memory import Kept, Memory
@@ -118,6 +119,10 @@ class Record(Readings):
     numbers = cast(Mapping[Any, int], {})  # those with one element, by their autograd edges
     trained_on = cast(int | None, None)  # the loss that a backward has started from
     went_back = False  # its backward has run
+
+    def __post_init__(self) -> None:
+        if self.vector is not None:
+            self.stream = streams.of(self.vector)
 
     @property
     def step(self) -> Step:

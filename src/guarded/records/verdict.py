@@ -10,8 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LAZY_DEVICES = ("lazy", "xla", "hpu")
-_HAVE_EVENTS = ("cuda", "xpu")
+from guarded.compiler import dispatch
+from guarded.devices import LAZY_DEVICES, STREAM_DEVICES, moved
+from guarded.records import streams
+
+_ARE_LATE = frozenset(STREAM_DEVICES + LAZY_DEVICES)
 _MOST_SIZES = 64
 _CPU = torch.device("cpu")
 
@@ -19,24 +22,29 @@ clock: Any = None  # set by `guarded.testing.held_back`
 
 _lock = threading.Lock()
 
+finish_all_streams = streams.finish_all
+
 
 class Readings:
     """The numbers of some probes. They reach the host as a part of a verdict."""
 
     values: list[float] | None = None
     verdict: "Verdict | None" = None
+    stream: Any = None  # that made the vector, on a device that has streams
 
     def __init__(self, vector: Tensor) -> None:
         self.vector: Any = vector  # None where there was nothing to probe
+        self.stream = None if vector is None else streams.of(vector)
 
     def read(self) -> list[float]:
         """Waits unless their verdict has arrived. So does `fired`."""
         if self.vector is None:
             return []
         if self.values is None and reads_at_once(self.vector.device):
-            self.values = self.vector.tolist()
+            self.values = _numbers_in(self.vector)
         if self.values is None:
-            verdict = self.verdict or Verdict(self.vector, [self])
+            with streams.switched_to(None if self.verdict else self.stream):
+                verdict = self.verdict or Verdict(self.vector, [self])
             self.values = verdict.values_of(self.vector)
         return self.values
 
@@ -51,23 +59,25 @@ class Verdict:
 
     _values: list[float] | None = None
     _event: Any = None
+    stream: Any = None  # that copies it
 
     def __init__(self, vector: Tensor, parts: Sequence[Readings] = (), start: int = 0) -> None:
-        """`parts` lie in the vector one after another, from `start` on."""
+        """The current stream has made `vector`. `parts` lie in it in a row, from `start` on."""
         self._vectors, self._start = [part.vector for part in parts], start
         for part in parts:
             part.verdict = part.verdict or self
         self._host, device = vector, vector.device
-        if reads_at_once(device):
-            self._values = vector.tolist()
-        elif vector.is_cpu or device.type in _HAVE_EVENTS:
-            self._free = _free_slots(device, vector.shape[0])
+        if reads_at_once(device) or dispatch.is_fake(type(vector)):
+            self._values = _numbers_in(vector)
+        elif vector.is_cpu or device.type in STREAM_DEVICES:
+            self._free = _free_slots(device, vector.dtype, vector.shape[0])
             try:
                 self._host, self._event = self._free.pop()
             except IndexError:
                 self._host, self._event = _new_slot(vector)
             self._host.copy_(vector, non_blocking=True)
-            self._event.record(clock if vector.is_cpu else torch.accelerator.current_stream(device))
+            self.stream = None if vector.is_cpu else streams.current(device)
+            self._event.record(clock if self.stream is None else self.stream)
 
     @classmethod
     def of(cls, values: list[float]) -> "Verdict":
@@ -109,12 +119,12 @@ def joined(vectors: list[Tensor], device: torch.device | None = None) -> Tensor:
     if is_alike and (device is None or device == vectors[0].device):
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
     device = device or next(vector.device for vector in vectors if not vector.is_cpu)
-    # A copy to the host must block, or it would be read before it is written.
-    return torch.cat([v if v.device == device else v.to(device, None, v.is_cpu) for v in vectors])
+    return torch.cat([moved(vector, device) for vector in vectors])
 
 
 def reads_at_once(device: torch.device) -> bool:
-    return clock is None and device == _CPU
+    """On a CPU a read is no wait. On a device with no fast path it is the only way to be sure."""
+    return clock is None if device == _CPU else device.type not in _ARE_LATE
 
 
 def is_capturing() -> bool:
@@ -126,18 +136,19 @@ def is_capturing() -> bool:
 
 def is_idle(device: torch.device) -> bool:
     """Whether a read would find nothing to wait for."""
-    if device.type in _HAVE_EVENTS:
-        return torch.accelerator.current_stream(device).query()
-    return reads_at_once(device)
+    stream = streams.current(device)
+    return reads_at_once(device) if stream is None else stream.query()
 
 
-def finish_all_streams(device: torch.device) -> None:
-    if device.type in _HAVE_EVENTS:
-        torch.accelerator.synchronize(device)
+def _numbers_in(vector: Tensor) -> list[float]:
+    """A fake or a meta tensor has none, and so no fault."""
+    if vector.is_meta or (type(vector) is not Tensor and dispatch.is_fake(type(vector))):
+        return [0.0] * vector.numel()
+    return vector.tolist()
 
 
 @functools.lru_cache(maxsize=_MOST_SIZES)
-def _free_slots(device: torch.device, size: int) -> list[tuple[Tensor, Any]]:
+def _free_slots(device: torch.device, dtype: torch.dtype, size: int) -> list[tuple[Tensor, Any]]:
     return []
 
 
@@ -147,7 +158,7 @@ def _new_slot(vector: Tensor) -> tuple[Tensor, Any]:
         host = torch.empty(
             vector.shape, dtype=vector.dtype, device="cpu", pin_memory=not vector.is_cpu
         )
-    return host, _Delay() if vector.is_cpu else torch.Event(vector.device)
+    return host, _Delay() if vector.is_cpu else streams.new_event(vector.device)
 
 
 class _Delay:

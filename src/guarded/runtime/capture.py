@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from guarded.records import verdict
+from guarded.records import streams, verdict
 from guarded.records.ends import is_fault
 from guarded.records.entry import Entry
 from guarded.records.verdict import Readings, Verdict
@@ -35,6 +35,13 @@ def reserve(row: Tensor) -> None:
 
 def hold_forever(*things: object) -> None:
     _forever.extend(things)
+
+
+def held(constant: Tensor) -> Tensor:
+    """For one from a cache, which may drop it while a graph still has its address."""
+    if verdict.is_capturing():
+        hold_forever(constant)
+    return constant
 
 
 def needs_warm_up() -> RuntimeError:
@@ -67,7 +74,7 @@ class Tape:
         With `in_step` they are those that the last call asked for, so that all ranks get the same.
         """
         if wait:
-            verdict.finish_all_streams(self._device)
+            streams.finish_all(self._device)
         now = wait or (not in_step and verdict.is_idle(self._device))
         if self._copy is not None and (now or in_step or self._copy.arrived()):
             yield from self._rows()
@@ -96,6 +103,7 @@ def add(entry: Entry) -> None:
     """Tape an entry that no optimizer decides on. A row is bad if a probe fired that may matter."""
     if not entry.parts:
         return
+    streams.take_over(entry.parts)
     vectors = [part.vector for part in entry.parts]
     row, signs = verdict.joined(vectors), []
     for record in entry.around:

@@ -7,11 +7,10 @@ nothing here.
 import collections
 import copy
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from guarded.blame.eager import rerun
 from guarded.blame.eager.rerun import Invocation
@@ -19,7 +18,7 @@ from guarded.compiler import engine, frames
 from guarded.options import Options
 from guarded.records import verdict
 from guarded.records.allowance import charge
-from guarded.records.memory import generator_of
+from guarded.records.memory import random_states
 from guarded.records.outputs import tensors_in
 from guarded.records.program import Program
 from guarded.records.record import Call
@@ -44,7 +43,7 @@ def keep(call: Call, variables: Any, program: Program) -> None:
     if engine.saved_tensor_hooks(True) and any(value.grad_fn for value in kept.held):
         return  # activations that a checkpoint or an offload is there to free
     if _may_run_again(options):
-        kept.random_states = _random_states(program.devices)
+        kept.random_states = random_states(program.devices)
     memory.append(kept)
     if not program.trains and engine.in_function_forward():  # a reentrant checkpoint
         call.step.invocation = memory
@@ -75,8 +74,7 @@ def compute_loss(
         return function(copy.copy(inputs))  # it may take the labels out
 
     kept = _invocation(again, (copy.copy(inputs),), {}, current_autocast())
-    has_generators = hasattr(torch.get_device_module(device), "default_generators")  # not MPS
-    kept.random_states = _random_states([torch.device("cpu"), *[device] * has_generators])
+    kept.random_states = random_states([torch.device("cpu"), device])
     kept.owner = owner
     loss = function(inputs)
     steps.current().loss_call = [kept]
@@ -109,7 +107,3 @@ def _may_run_again(options: Options) -> bool:
     if options.on_fault is None and (owners := core.runtime.live_owners()):
         return any(owner.raises for owner in owners)
     return options.on_fault in (None, "raise")
-
-
-def _random_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
-    return {device: generator_of(device).get_state() for device in devices}

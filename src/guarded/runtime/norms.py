@@ -1,5 +1,6 @@
 """The norms of tensors on this rank: accurate, and finite whenever the elements are."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,11 +10,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from guarded.compiler import private
-from guarded.passes.readings import in_memory_order, norm_of, real_elements, widest_dtype
+from guarded.devices import moved, widest_dtype
+from guarded.passes.readings import in_memory_order, norm_of, real_elements
 
 NARROW = {torch.float32, torch.bfloat16, torch.float16}
 _ROW = 1024  # the CPU adds squares one after another, so longer rows lose digits
 _SMALL = 4 * _ROW  # up to this many elements, a copy in float64 costs less than cutting rows
+_CHEAP = 2**14  # elements; one launch for a copy of these costs less than a norm of their own
 _SMALLEST_SAFE_NORM = 1e-12  # below this, squares may have underflowed in float32
 
 
@@ -39,8 +42,7 @@ def norms_of(tensors: Sequence[Tensor], p: float, device: torch.device) -> Tenso
         elements = tensor if _is_plain(tensor) else _elements(tensor, p)
         groups[elements.device, elements.dtype][index] = elements
     found = [
-        _norms_of_alike(list(group.values()), p).to(device, wide, non_blocking=device.type != "cpu")
-        for group in groups.values()
+        moved(_norms_of_alike(list(some.values()), p), device, wide) for some in groups.values()
     ]
     if len(found) == 1:
         return found[0]
@@ -87,14 +89,31 @@ def _elements(tensor: Tensor, p: float) -> Tensor:
 
 def _norms_of_alike(tensors: list[Tensor], p: float) -> Tensor:
     first = tensors[0]
+    if first.dtype in NARROW and first.is_cuda and p in (1, 2, math.inf):
+        return _norms_on_cuda(tensors, p)
     is_small = first.is_cpu and max(map(Tensor.numel, tensors)) <= _SMALL
-    if first.dtype in NARROW and (first.is_cuda or is_small) and p in (1, 2):
+    if first.dtype in NARROW and is_small and p in (1, 2):
         return torch.stack(private.foreach_norm(tensors, p, dtype=torch.float64))
     if first.dtype in NARROW and first.is_cpu and p == 2:
         norms = _norms_by_rows(tensors)
         if _SMALLEST_SAFE_NORM < sum(norms.tolist()) < math.inf:  # on the CPU, a read is no wait
             return norms
     return torch.stack([norm_of(tensor, p) for tensor in tensors])
+
+
+def _norms_on_cuda(tensors: list[Tensor], p: float) -> Tensor:
+    """One kernel takes a list, and widens each element as it reads it. But if one tensor has gaps,
+    torch takes them all one by one, and makes a float64 copy of each."""
+    if not all(map(Tensor.is_contiguous, tensors)):
+        views = map(in_memory_order, tensors)
+        tensors = [view.contiguous() if view.numel() <= _CHEAP else view for view in views]
+    elif p != math.inf or all(map(Tensor.numel, tensors)):
+        return torch.stack(private.foreach_norm(tensors, p, dtype=torch.float64))
+    fits = [t.is_contiguous() and t.numel() > 0 for t in tensors]  # an empty one has no maximum
+    dense = list(itertools.compress(tensors, fits))
+    found = iter(private.foreach_norm(dense, p, dtype=torch.float64) if dense else ())
+    pairs = zip(tensors, fits, strict=True)
+    return torch.stack([next(found) if fit else norm_of(tensor, p) for tensor, fit in pairs])
 
 
 def _norms_by_rows(tensors: list[Tensor]) -> Tensor:

@@ -7,12 +7,13 @@ import math
 import sys
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from guarded import terminating
 from guarded.fault import Fault
-from guarded.records import verdict
+from guarded.records import streams, verdict
 from guarded.records.entry import Entry
-from guarded.records.record import Step
+from guarded.records.record import Record, Step
 from guarded.records.verdict import Verdict
 from guarded.runtime import capture, core, judging
 
@@ -66,20 +67,29 @@ def take_forwards(backward: Entry) -> list[Entry]:
     return taken
 
 
-def send(entries: Sequence[Entry], wait: bool = False) -> None:
-    """One verdict for all: one `cat` and one copy."""
-    parts = []
+def send(entries: Sequence[Entry]) -> None:
+    """One `cat` and one copy for all that ended on one stream. They run on that stream, since to
+    make the current one wait for it would take away the overlap that the user wants."""
+    by_stream: dict[Any, tuple[list[Entry], list[Record]]] = {}
     for entry in entries:
-        parts += entry.parts
-    vectors = [part.vector for part in parts]
-    for device in {vector.device for vector in vectors} if wait else ():
-        verdict.finish_all_streams(device)  # another thread may have made them
-    if vectors:
-        row = verdict.joined(vectors)
-        capture.reserve(row)
-    sent = Verdict(row, parts) if vectors else Verdict.of([])
-    for entry in entries:
-        entry.verdict = sent
+        parts = entry.parts
+        some, all_parts = by_stream.setdefault(parts[-1].stream if parts else None, ([], []))
+        some.append(entry)
+        all_parts += parts
+    for stream, (some, parts) in by_stream.items():
+        with streams.switched_to(stream):
+            sent = _verdict_of(parts)
+        for entry in some:
+            entry.verdict = sent
+
+
+def _verdict_of(parts: list[Record]) -> Verdict:
+    if not parts:
+        return Verdict.of([])
+    streams.take_over(parts)
+    row = verdict.joined([part.vector for part in parts])
+    capture.reserve(row)
+    return Verdict(row, parts)
 
 
 def safe_point(
@@ -108,7 +118,7 @@ def _next_due(queue: collections.deque[Entry], wait: bool) -> Entry | None:
         if not queue:
             return None
         if queue[-1].verdict is None or queue[0].verdict is None:
-            send([entry for entry in list(queue) if entry.verdict is None], wait)
+            send([entry for entry in list(queue) if entry.verdict is None])
         is_due = wait or queue[0].verdict.arrived() or len(queue) > BACKLOG  # type: ignore[union-attr]
         return queue.popleft() if is_due else None
 
@@ -163,7 +173,7 @@ def _print_what_is_left() -> None:
         _evaluate(entry)
     left = [*itertools.chain(*runtime.queues.values()), *capture.replays(wait=True)]
     runtime.queues.clear()
-    send([entry for entry in left if entry.verdict is None], wait=True)
+    send([entry for entry in left if entry.verdict is None])
     for entry in left:
         entry.late = True
         if (found := judging.judge(entry)) is None:

@@ -5,13 +5,14 @@ user's batch or a view of other data, and the model gets a copy in its place. Bu
 later writes to the original, so that is only for a slot that is assigned in step after step.
 """
 
+import functools
 from collections import defaultdict
 
 import torch
 from torch import Tensor
 
-from guarded.compiler import private
-from guarded.state.slots import Slot, alias_of
+from guarded.compiler import accelerators, private
+from guarded.state.slots import Slot, alias_of, can_be_copied
 from guarded.state.snapshot import Snapshot
 
 
@@ -36,6 +37,32 @@ def follow(moved: list[Slot], snapshot: Snapshot[Slot], step: int) -> list[Slot]
         if slot in snapshot and slot.is_from_a_step and slot.address is not None:
             _leave_old_memory(slot, snapshot)
     return left
+
+
+def take_from_graphs(slots: list[Slot]) -> bool:
+    """Put a copy in place of each output of `reduce-overhead`, and return whether there was one.
+
+    The next step's graphs write over such a tensor, or make each use of it an error.
+    """
+    outputs = functools.cache(accelerators.outputs_of_graph_trees)
+    owned = [
+        slot
+        for slot in slots
+        if type(now := slot.now()) is Tensor
+        and now.is_cuda
+        and not slot.is_left_out
+        and outputs(now.get_device())
+        and can_be_copied(now)
+        and now.untyped_storage().data_ptr() in outputs(now.get_device())
+    ]
+    copies = _copies_of([slot.now() for slot in owned])
+    for slot in owned:
+        now = slot.now()
+        with torch.enable_grad():  # another optimizer's backward may still go through it
+            slot.table[slot.name] = now.clone() if now.requires_grad else copies[id(now)]
+        if now is slot.value:
+            slot.hold(slot.now())
+    return bool(owned)
 
 
 def _take(slot: Slot, copy: Tensor | None, snapshot: Snapshot[Slot], step: int) -> None:

@@ -111,6 +111,7 @@ class ModelState:
         self._surprises = self.inventory.new_tensors() if self._is_stale else []
         if not self.inventory.holds_the_same_tensors():
             moved = [slot for slot in self.inventory.tensors if slot.has_moved()]
+            assigning.take_from_graphs(moved)
             self._surprises += assigning.follow(moved, self.snapshot, self._steps)
             self.inventory.note_tensors()
         self._next_look, self._registrations = 0, parallel.seen.registrations
@@ -230,6 +231,7 @@ class ModelState:
         if not slots:
             return
         moved = [s for s in slots if (s.has_moved() if s.is_state else can_be_copied(s.now()))]
+        assigning.take_from_graphs(moved)
         fits = all(slot in self.snapshot and slot.fits() for slot in moved)
         for slot in moved:
             slot.hold(slot.now())
@@ -254,6 +256,8 @@ class ModelState:
         loading.listen(_after_load)
         self._is_stale |= in_a_forward or self.inventory.is_out_of_date()
         self.inventory = Inventory(self._named(), self.inventory, in_a_forward)
+        if not in_a_forward and assigning.take_from_graphs(self.inventory.slots):
+            self.inventory.sort()
 
     def _start_again(self) -> None:
         """Take the models as they now are."""
@@ -267,7 +271,7 @@ class ModelState:
 
     def _lay_out(self, fresh: Collection[Slot] = ()) -> None:
         """Choose what is copied. The copies that there are stay, except those of `fresh` slots."""
-        inventory, old, self._next_look = self.inventory, self.snapshot, 0
+        inventory, self._next_look = self.inventory, 0
         # Frozen weights that change are a codebook, unless they are as large as a teacher.
         weights = [s for s in inventory.slots if s.is_state and s.changes and s.is_parameter()]
         if sum(bytes_of(s.value) for s in weights) > max(_ROOM, inventory.trained_bytes / 2):
@@ -290,7 +294,8 @@ class ModelState:
         judged = {s for s in copied if s.is_buffer and is_ours[id(s.module)] is not False}
         self.snapshot = Snapshot(
             {slot: slot.memory() for slot in copied},
-            {slot: old.copy_of(slot) for slot in copied if slot in old and slot not in fresh},
+            self.snapshot,
+            fresh,
             judged={s: s.is_statistic() for s in judged if not (s.is_probed or s.is_ignored)},
             recalled={slot for slot in copied if not slot.changes},
         )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guarded.compiler import private
+from guarded.compiler import accelerators, private
 from guarded.fault import Kind, kind_of
 from guarded.passes.readings import stored
 from guarded.records.verdict import LAZY_DEVICES
@@ -209,7 +209,7 @@ def can_be_copied(value: Any) -> bool:
         return False
     if value.device.type in LAZY_DEVICES:
         return type(value) is Tensor
-    if not private.has_storage(value):
+    if not private.has_storage(value) or accelerators.is_taken_back(value):
         return False
     # Its elements must have memory of their own: not so if it is expanded, or freed by FSDP.
     steps = zip(value.shape, value.stride(), strict=True)

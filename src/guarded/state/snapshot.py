@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import private
-from guarded.records.verdict import LAZY_DEVICES
+from guarded.devices import LAZY_DEVICES, moved
+from guarded.records.verdict import is_capturing
+from guarded.runtime import capture
 from guarded.state.selecting import bits_of, select_lazily
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -73,22 +76,34 @@ class _Flat:
         self.saved = torch.cat([value.reshape(-1) for value in values])
         self.copies = private.unflatten(self.saved, live)
         self.recalled: list[int] = []
+        self.keys: list[Any] = []
+        self.is_captured = False  # a CUDA graph has the addresses of the copies
         self._judged: list[tuple[dict[Any, int], slice, Tensor, float]] = []
         self.is_inference = any(map(Tensor.is_inference, live))
 
     def mark(self, keys: list[Key], judged: Mapping[Key, bool], recalled: Collection[Key]) -> None:
-        """`keys` has those that are judged for a NaN first, and then those for a +Inf too."""
+        """Neighbours in `keys` that are judged alike are judged by the same operators."""
+        self.keys, self._judged = keys, []
         if self.saved.nbytes <= _MOST_RECALLED:
             self.recalled = [index for index, key in enumerate(keys) if key in recalled]
         first = start = 0
-        for is_strict in (False, True) if self.saved.dtype in FLOATS else ():
-            pairs = zip(keys, self.live, strict=True)
-            sizes = {key: tensor.numel() for key, tensor in pairs if judged.get(key) is is_strict}
+        pairs = zip(keys, self.live, strict=True)
+        for is_strict, run in itertools.groupby(pairs, lambda pair: judged.get(pair[0])):
+            sizes = {key: tensor.numel() for key, tensor in run}
             last, end = first + len(sizes), start + sum(sizes.values())
-            if end > start:
+            if end > start and is_strict is not None and self.saved.dtype in FLOATS:
                 most = torch.finfo(self.saved.dtype).max if is_strict else math.inf
                 self._judged.append((sizes, slice(first, last), self.saved[start:end], most))
             first, start = last, end
+
+    def serves(self, live: Mapping[Any, Tensor]) -> bool:
+        """Whether each of its tensors is among these, or has given way to one of its kind."""
+        pairs = zip(map(live.get, self.keys), self.copies, strict=True)
+        return all(
+            new is not None
+            and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
+            for new, old in pairs
+        )
 
     def spoilt(self) -> Iterator[Spoilt[Any]]:
         for sizes, some, saved, most in self._judged:
@@ -144,20 +159,29 @@ class Snapshot(Generic[Key]):
     def __init__(
         self,
         tensors: Mapping[Key, Tensor],
-        values: Mapping[Key, Tensor] | None = None,
+        earlier: "Snapshot[Key] | None" = None,
+        fresh: Collection[Key] = (),
         judged: Mapping[Key, bool] | None = None,
         recalled: Collection[Key] = (),
     ) -> None:
-        """`values` are copies from an earlier snapshot, to be kept in place of the present ones.
+        """The copies of an `earlier` one are kept in place of the present values, unless `fresh`.
         `spoilt` looks at the `judged` tensors for a NaN, and for a +Inf too where that says True.
         `Overwritten` holds the `recalled` ones."""
-        live, values = {key: _plain(tensor) for key, tensor in tensors.items()}, values or {}
-        kinds, judged = defaultdict(list), judged or {}
-        for key in sorted(live, key=lambda key: judged.get(key, 2)):  # the order that `mark` needs
-            kinds[live[key].device, live[key].dtype].append(key)
+        live, values = {key: _plain(tensor) for key, tensor in tensors.items()}, {}
         self._groups: list[_Flat | _OneByOne] = []
         self._flat: list[_Flat] = []
         self._places: dict[Key, tuple[_Flat | _OneByOne, int]] = {}
+        if earlier is not None:
+            values = {k: earlier.copy_of(k) for k in live if k in earlier and k not in fresh}
+            self._share_captured(earlier, live, fresh)
+        kinds, judged = defaultdict(list), judged or {}
+        for shared in self._flat:
+            shared.mark(shared.keys, judged, recalled)
+        for key in sorted(live, key=lambda key: judged.get(key, 2)):  # so `mark` finds few runs
+            if key not in self:
+                kinds[live[key].device, live[key].dtype].append(key)
+        if kinds and is_capturing():  # each replay would start from these copies again
+            raise capture.needs_warm_up()
         for (device, _), keys in kinds.items():
             kind = _OneByOne if device.type in LAZY_DEVICES else _Flat
             with torch.inference_mode(False):
@@ -167,6 +191,28 @@ class Snapshot(Generic[Key]):
             if isinstance(group, _Flat):
                 group.mark(keys, judged, recalled)
                 self._flat.append(group)
+
+    def _share_captured(
+        self, earlier: "Snapshot[Key]", live: Mapping[Key, Tensor], fresh: Collection[Key]
+    ) -> None:
+        """Replays and other steps must go back to the same copies, or one would undo the other."""
+        earlier._note_capture()
+        for group in earlier._flat:
+            if group.is_captured and group.serves(live):
+                self._groups.append(group)
+                self._flat.append(group)
+                for index, key in enumerate(group.keys):
+                    self._places[key] = group, index
+                    self.replace(key, live[key])
+        if renewed := list(filter(self.__contains__, fresh)):
+            self.take(renewed)
+
+    def _note_capture(self) -> None:
+        """A graph keeps addresses, and may be replayed long after this snapshot is gone."""
+        if self._flat and is_capturing():
+            capture.hold_forever(self.memory())
+            for group in self._flat:
+                group.is_captured = True
 
     def __bool__(self) -> bool:
         return bool(self._groups)
@@ -193,6 +239,7 @@ class Snapshot(Generic[Key]):
 
     def take(self, keys: Iterable[Key] | None = None) -> None:
         """Copy the present values, of all tensors or of some."""
+        self._note_capture()
         if keys is None:
             for group in self._groups:
                 group.take()
@@ -214,12 +261,13 @@ class Snapshot(Generic[Key]):
 
         Tensors on the host cannot follow a flag on an accelerator, so they are only copied.
         """
+        self._note_capture()
         flag, parts = flag != 0, []
         for group in self._groups:
             if group.device.type == "cpu" and not flag.is_cpu:
                 group.take()
                 continue
-            now = group.put_back_if(flag.to(group.device, non_blocking=True))
+            now = group.put_back_if(moved(flag, group.device))
             if now is not None and isinstance(group, _Flat) and group.recalled:
                 parts.append((group, now))
         return Overwritten(parts)

@@ -139,7 +139,7 @@ def enter_backward(key: str, ticket: Tensor, tangents: list[Tensor | None]) -> N
 
 def _keep(program: Program, call: Call, values: list[Any], fleeting: Sequence[int]) -> Memory:
     devices = {torch.device("cpu"), *(v.device for v in values if isinstance(v, Tensor))}
-    program.random_devices = [device for device in devices if device.type in ("cpu", "cuda", "xpu")]
+    program.random_devices = list(devices)
     given_bytes = sum(v.numel() * v.element_size() for v in values if isinstance(v, Tensor))
     call.step.bytes += max(program.footprint, given_bytes)  # a symbolic trace has no footprint
     memory = [] if call.captured else keep(program, values, call.step)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from guarded.devices import moved
 from guarded.frontends.watching import sharding
 from guarded.passes import readings
 from guarded.passes.values import can_be_non_finite
@@ -62,7 +63,7 @@ def read(found: Sequence[tuple[Tensor | None, Features]], device: torch.device) 
     """One vector with the largest magnitude of each feature: NaN if it holds one."""
     dtype = readings.widest_dtype(device)
     parts = [
-        part.to(device, dtype, non_blocking=True)
+        moved(part, device, dtype)
         for tensor, features in found
         for part in _peaks(tensor, features, device)
     ]

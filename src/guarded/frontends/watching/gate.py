@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guarded.devices import moved
 from guarded.passes.readings import stored
 
 # Takes the gradients, and whether a non-finite output took one. Returns whether to stop them.
@@ -33,7 +34,7 @@ class Gate(torch.autograd.Function):
                 elements = stored(gradient)
                 aligned = gradient.layout is layout and elements.shape == finite.shape
                 if aligned:
-                    used |= (~finite & (elements != 0)).any().to(used.device, non_blocking=True)
+                    used |= moved((~finite & (elements != 0)).any(), used.device)
         stop = ctx.judge(gradients, used)
         if stop is None:
             return None, None, *gradients

@@ -33,7 +33,7 @@ class ReadingsOf(Readings):
 
     def __init__(self, record: Record) -> None:
         super().__init__(record.vector)
-        self._record = weakref.ref(record)
+        self.stream, self._record = record.stream, weakref.ref(record)
 
     def read(self) -> list[float]:
         return super().read() if (record := self._record()) is None else record.read()
