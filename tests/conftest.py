@@ -6,6 +6,7 @@ import sys
 import pretend_cuda
 import pytest
 import torch
+import torch.distributed as dist
 
 import guarded
 from guarded.testing import held_back
@@ -45,3 +46,13 @@ def pretend():
     """A pretend CUDA device, whose events are reached two calls of `tick()` late."""
     with pretend_cuda.machine() as gpu:
         yield gpu
+
+
+@pytest.fixture
+def two_ranks():
+    """This process as the first of two, whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    yield
+    dist.destroy_process_group()

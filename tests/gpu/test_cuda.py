@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+import gc
+import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -317,3 +321,113 @@ def test_a_graph_loaded_from_the_cache_is_guarded_and_captured():
     assert get_manager(torch.cuda.current_device()).new_graph_id().id == 2
     fault = fault_of(lambda: backward_only(model, compiled, batch(0.0)))
     assert (fault.phase, fault.op, fault.exact) == ("backward", "sqrt", True)
+
+
+def test_a_nan_on_a_busy_side_stream_is_neither_missed_nor_invented():
+    faults, side = [], torch.cuda.Stream()
+    model = nn.Sequential(*(Net().body for _ in range(2))).to(DEVICE)
+    for block in model:
+        block.forward = torch.compile(
+            block.forward, backend=guarded.backend(on_fault=faults.append)
+        )
+    batches = [torch.full((4, 32), value, device=DEVICE) for value in (1.0, 1.0, math.nan, 1.0)]
+    torch.cuda.synchronize()
+    counts = []
+    for x in batches:  # each finds the readings of the one before in the stream's pool
+        with torch.no_grad(), torch.cuda.stream(side):
+            torch.cuda._sleep(ABOUT_A_SECOND // 4)
+            model(x)
+        guarded.poll()
+        guarded.check()
+        counts.append(len(faults))
+    assert counts == [0, 0, 1, 1]
+
+
+class Logging(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(8))
+
+    def forward(self, x, weight, logs):
+        out = self.head(self.body(x))
+        if logs:
+            self.level = out.detach().mean(0)
+        return torch.sqrt(out.square().mean(1) * weight).mean()
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_buffer_that_cuda_graphs_assign_is_kept_and_taken_back(every):
+    model = Logging().to(DEVICE)
+    compiled = torch.compile(model, backend="guarded", mode="reduce-overhead")
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters(), lr=0.1), model=model)
+    train(compiled, optimizer, [(*batch(), step % every == 0) for step in range(12)])
+    before = model.level.clone()
+    train(compiled, optimizer, [(*batch(-1.0), True)])
+    guarded.check()
+    assert optimizer.stats.skipped == 1
+    assert before.any()
+    assert torch.equal(model.level, before)
+
+
+def test_a_replay_writes_to_no_memory_that_has_been_given_out_again():
+    model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32)).to(DEVICE)
+    compiled, (x, _) = torch.compile(model, backend="guarded"), batch()
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters(), lr=0.1), model=model)
+
+    def step():
+        optimizer.zero_grad()
+        compiled(x).square().mean().backward()
+        optimizer.step()
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        for _ in range(3):
+            step()
+        guarded.check()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            step()
+        model.register_buffer("late", torch.zeros(2, device=DEVICE))  # so a new snapshot is made
+        step()
+        gc.collect()
+        bystanders = [torch.full((64,), 7.0, device=DEVICE) for _ in range(4096)]
+        graph.replay()
+        guarded.check()
+        assert torch.stack(bystanders).eq(7).all()
+
+
+@pytest.mark.parametrize("norm_type", [2, 3, "inf"])
+def test_a_step_and_its_health_sample_copy_no_weight(norm_type):
+    size = 2**27  # a weight that is larger is read with a stride
+    weights = [nn.Parameter(torch.ones(n, device=DEVICE)) for n in (size, size + 2)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer = guarded.protect(torch.optim.SGD(weights), 1.0, norm_type=norm_type)
+    torch.cuda.reset_peak_memory_stats()
+    optimizer.step()
+    guarded.check()
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < size
+
+
+def test_the_largest_magnitude_of_a_list_keeps_a_nan():
+    weight = nn.Parameter(torch.ones(10**6, device=DEVICE))
+    weight.grad = torch.ones_like(weight)
+    weight.grad[123456] = math.nan
+    assert guarded.grad_norm([weight], "inf").isnan()
+
+
+ON_THE_SECOND = """
+import torch, guarded
+weight = torch.nn.Parameter(torch.ones(4, device="cuda:1"))
+optimizer = guarded.protect(torch.optim.SGD([weight]), 1.0)
+for _ in range(3):
+    weight.grad = guarded.probe_loss(weight.detach().sum()).expand(4).clone()
+    optimizer.step()
+guarded.check()
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_run_on_the_second_gpu_opens_no_context_on_the_first():
+    done = subprocess.run([sys.executable, "-c", ON_THE_SECOND], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -8,21 +8,12 @@ import weakref
 import pretend_cuda
 import pytest
 import torch
-import torch.distributed as dist
 from pretended_run import Run, assert_same
 from torch import nn
 from torch._inductor import cudagraph_trees
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import guarded
 from guarded.passes import readings
-
-
-@pytest.fixture
-def two_ranks():
-    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("shares", [False, True])
@@ -109,13 +100,32 @@ def test_no_output_of_a_cuda_graph_is_held_past_its_step(pretend, monkeypatch, k
     assert model.load.requires_grad == (kind == "with_history")
 
 
+def test_an_output_that_has_been_taken_back_is_left_alone(pretend, monkeypatch):
+    """An evaluation has assigned it, and the next step's graphs have freed it."""
+    model = Router(monkeypatch, "plain").cuda()
+    optimizer = guarded.protect(torch.optim.SGD(model.parameters(), lr=0.1), model=model)
+    x = torch.ones(3, 2, device="cuda")
+    with torch.no_grad():
+        model(x, assigns=True)
+
+    def refuse():
+        raise RuntimeError("accessing tensor output of CUDAGraphs that has been overwritten")
+
+    model.load.data_ptr = refuse
+    model.outputs.clear()
+    model(x, assigns=False).backward()
+    optimizer.step()
+    guarded.check()
+    assert (optimizer.stats.steps, optimizer.stats.skipped) == (1, 0)
+
+
 @pytest.mark.parametrize("order", [2, 1, "inf", 3, 0, "-inf"])
 def test_no_norm_copies_a_whole_tensor(pretend, monkeypatch, order):
     monkeypatch.setattr(readings, "_PIECE", 2**10)
     size = 2**15
     dense = torch.randn(size)
     shapes = dense, dense.half(), dense.double(), dense.view(8, 8, -1).permute(2, 0, 1)
-    gradients = [t.cuda() for t in (*shapes, torch.ones(3))]
+    gradients = [t.cuda() for t in (*shapes, dense * (1 + 1j), torch.ones(3))]
     gradients += [torch.randn(2 * size).cuda()[::2], *[torch.empty(0).cuda()] * (order != "-inf")]
     weights = [nn.Parameter(torch.zeros_like(gradient)) for gradient in gradients]
     for weight, gradient in zip(weights, gradients, strict=True):
@@ -123,7 +133,8 @@ def test_no_norm_copies_a_whole_tensor(pretend, monkeypatch, order):
     pretend.largest = 0
     found = guarded.grad_norm(weights, order)
     assert pretend.largest < size
-    each = [torch.linalg.vector_norm(g.double(), float(order)) for g in gradients if g.numel()]
+    sizes = [gradient.to(torch.complex128).abs() for gradient in gradients if gradient.numel()]
+    each = [torch.linalg.vector_norm(some, float(order)) for some in sizes]
     torch.testing.assert_close(found, torch.linalg.vector_norm(torch.stack(each), float(order)))
     gradients[-1 - (order != "-inf")][-1] = math.nan
     assert order == 0 or guarded.grad_norm(weights, order).isnan()

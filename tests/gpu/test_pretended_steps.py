@@ -94,6 +94,22 @@ def test_an_overflow_is_left_to_the_loss_scaler_with_no_wait(pretend):
     assert fault_of(lambda: run.train(-1, step=step)).op == "sqrt"
 
 
+def test_ranks_share_a_verdict_with_no_wait(pretend, two_ranks):
+    run = Run(pretend, replicated=True, spikes=True).warm_up().train(1, -1, 1)
+    assert (run.optimizer.last_fault, pretend.waits) == (None, [])
+    assert run.train(1).optimizer.last_fault.step == 4
+
+
+def test_ranks_with_weights_on_the_host_wait_only_for_their_verdict(pretend, two_ranks):
+    """Their group has no gloo, so they decide on the GPU."""
+    with pytest.warns(RuntimeWarning, match="the host waits"):
+        run = Run(pretend, "cpu", is_compiled=False, replicated=True, spikes=True).warm_up()
+    before = run.state()
+    pretend.waits.clear()
+    assert len(run.train(-1).gpu.waits) == 1
+    assert_same(run.state(), before)
+
+
 @pytest.mark.parametrize("options", [{}, {"spikes": True}, {"reuse_norm": True}], ids=str)
 def test_replays_of_a_captured_step_train_and_skip_as_steps_do(pretend, options):
     stepped = Run(pretend, **options).warm_up().train(1, 2, 3).state()

@@ -70,10 +70,10 @@ def norm(value: Any) -> Tensor | None:
 
 
 def norm_of(tensor: Tensor, p: float) -> Tensor:
-    """The p-norm of a dense real tensor, from operators that compilers and lazy devices keep."""
+    """The p-norm of a dense tensor, from operators that compilers and lazy devices keep."""
     if not (_runs_eagerly(tensor) and tensor.numel() > _PIECE):
         return _norm_of_a_piece(tensor, p)
-    if p == math.inf:
+    if p == math.inf and not tensor.is_complex():
         return torch.maximum(tensor.amax(), -tensor.amin()).abs().to(widest_dtype(tensor.device))
     # With no compiler to fuse them, the wide values and their powers are tensors in memory.
     dim = max(range(tensor.dim()), key=tensor.size)
@@ -89,6 +89,8 @@ def _runs_eagerly(tensor: Tensor) -> bool:
 
 
 def _norm_of_a_piece(tensor: Tensor, p: float) -> Tensor:
+    if tensor.is_complex():
+        tensor = torch.hypot(*torch.view_as_real(tensor).to(widest_dtype(tensor.device)).unbind(-1))
     wide = tensor.to(widest_dtype(tensor.device))
     if p == 2 and tensor.dtype is not wide.dtype and wide.dtype is torch.float64:
         return (wide * wide).sum().sqrt()

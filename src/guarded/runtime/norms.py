@@ -80,8 +80,7 @@ def _are_alike(tensors: Sequence[Tensor]) -> bool:
 def _elements(tensor: Tensor, p: float) -> Tensor:
     elements = real_elements(tensor)
     if tensor.is_complex() and p != 2:
-        wide = elements.to(widest_dtype(elements.device))
-        elements = torch.hypot(wide[..., 0], wide[..., 1])
+        elements = torch.view_as_complex(elements)
     if p < 0 and tensor.layout != torch.strided and elements.numel() < tensor.numel():
         return elements.new_zeros(1)  # the zeros that are not stored decide such a norm
     return elements
