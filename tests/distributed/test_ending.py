@@ -12,10 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import Ranks
-from support import compiled
+from support import compiled, fault_of
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import guarded
 from guarded.files.runlog.writing import flush_all
@@ -104,6 +105,17 @@ def test_the_last_steps_are_read_after_the_group_is_destroyed(
         lines = [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
         for kind in ("step", "health"):
             assert max(n["step"] for n in lines if n["type"] == kind) == len(weights) - 1
+
+
+def test_an_unprotected_fault_keeps_its_rank_after_the_group_is_destroyed(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    with held_back(2):
+        try:
+            compiled(Net())(torch.ones(8, 4), torch.tensor(-1.0)).backward()
+        finally:
+            dist.destroy_process_group()
+        assert fault_of(lambda: None).rank == 1
 
 
 SCRIPT = """

@@ -49,6 +49,17 @@ def _on(stream: Any) -> Iterator[None]:
         yield
 
 
+def are_current(parts: Iterable[Made]) -> bool:
+    """Whether the current streams have made them all, as in most programs."""
+    last = None
+    for part in parts:
+        if (stream := part.stream) is not last and stream is not None:
+            if stream is not current(stream.device):
+                return False
+            last = stream
+    return True
+
+
 def take_over(parts: Iterable[Made]) -> None:
     """Let the current streams read these vectors. The device waits if it must, never the host."""
     last = here = None

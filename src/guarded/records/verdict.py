@@ -67,7 +67,7 @@ class Verdict:
         for part in parts:
             part.verdict = part.verdict or self
         self._host, device = vector, vector.device
-        if reads_at_once(device) or dispatch.is_fake(type(vector)):
+        if reads_at_once(device) or (type(vector) is not Tensor and dispatch.is_fake(type(vector))):
             self._values = _numbers_in(vector)
         elif vector.is_cpu or device.type in STREAM_DEVICES:
             self._free = _free_slots(device, vector.dtype, vector.shape[0])

@@ -7,7 +7,6 @@ import math
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from guarded import terminating
 from guarded.fault import Fault
@@ -68,28 +67,29 @@ def take_forwards(backward: Entry) -> list[Entry]:
 
 
 def send(entries: Sequence[Entry]) -> None:
-    """One `cat` and one copy for all that ended on one stream. They run on that stream, since to
-    make the current one wait for it would take away the overlap that the user wants."""
-    by_stream: dict[Any, tuple[list[Entry], list[Record]]] = {}
+    """One verdict for all: one `cat` and one copy."""
+    parts = []
+    for entry in entries:
+        parts += entry.parts
+    if streams.are_current(parts):
+        _send(entries, parts)
+        return
+    # Each goes on the stream on which it ended. To make the current one wait for that would take
+    # away the overlap that the user wants.
     for entry in entries:
         parts = entry.parts
-        some, all_parts = by_stream.setdefault(parts[-1].stream if parts else None, ([], []))
-        some.append(entry)
-        all_parts += parts
-    for stream, (some, parts) in by_stream.items():
-        with streams.switched_to(stream):
-            sent = _verdict_of(parts)
-        for entry in some:
-            entry.verdict = sent
+        with streams.switched_to(parts[-1].stream if parts else None):
+            streams.take_over(parts)
+            _send([entry], parts)
 
 
-def _verdict_of(parts: list[Record]) -> Verdict:
-    if not parts:
-        return Verdict.of([])
-    streams.take_over(parts)
-    row = verdict.joined([part.vector for part in parts])
-    capture.reserve(row)
-    return Verdict(row, parts)
+def _send(entries: Sequence[Entry], parts: list[Record]) -> None:
+    if parts:
+        row = verdict.joined([part.vector for part in parts])
+        capture.reserve(row)
+    sent = Verdict(row, parts) if parts else Verdict.of([])
+    for entry in entries:
+        entry.verdict = sent
 
 
 def safe_point(

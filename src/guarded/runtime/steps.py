@@ -19,6 +19,7 @@ from guarded.records.record import Record, Step
 from guarded.runtime import core
 
 _MOST_UPDATES = 4096
+_ASKS_FOR_THE_RANK = 64  # once in so many steps, since each look costs host time
 _SOME_ARE_UNSEEN = optimizers.were_built()  # they become known at their first step
 
 
@@ -57,8 +58,9 @@ def begin() -> Step:
     runtime = core.runtime
     step = Step(runtime.begun, threading.get_ident(), [], runtime.history)
     runtime.latest = runtime.thread.step = step
+    if not runtime.begun % _ASKS_FOR_THE_RANK:
+        remember_rank()
     runtime.begun += 1
-    remember_rank()
     return step
 
 
