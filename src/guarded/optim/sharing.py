@@ -35,7 +35,7 @@ def collective_device(group: Any, device: torch.device) -> torch.device:
     """A rank with no parameter on an accelerator must still talk through one to NCCL."""
     if device.type != "cpu" or "gloo" in dist.get_backend(group):
         return device
-    if (accelerator := torch.accelerator.current_accelerator()) is None:
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
         return device
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
