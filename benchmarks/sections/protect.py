@@ -37,7 +37,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "Muon": torch.optim.Muon,
 }
 _PROTECTED = ("protected", "spikes", "late", "reuse_norm")
-_COMPILE = ("stock", "protected")  # the others run the same code
+_COMPILE = ("stock", "protected", "late")  # the others run the same code
 _MAX_NORM = 1e-3  # so that every step is clipped: a CPU saves work on one that is not
 
 # For the optimizer alone: layers, width and batch. 25M parameters on a CPU, 101M on a GPU.

@@ -54,6 +54,7 @@ def train(make, weights, **protection):
     for weight in weights:
         inputs = batch.to("lazy"), torch.tensor([weight]).to("lazy")
         torch._lazy.metrics.reset()
+        optimizer.param_groups[0]["lr"] *= 0.9 if weight > 0 else 1  # a new number in each step
         optimizer.zero_grad()
         call(*inputs).backward()
         optimizer.step()
@@ -64,17 +65,12 @@ def train(make, weights, **protection):
     return model, optimizer, within, after
 
 
-def test_a_healthy_step_forces_no_evaluation_and_is_one_graph():
-    *_, within, after = train(OPTIMIZERS["SGD"], [1.0] * 20, max_norm=1.0)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_healthy_step_forces_no_evaluation_and_is_one_graph(name):
+    *_, within, after = train(OPTIMIZERS[name], [1.0] * 20, max_norm=1.0)
     assert within[1:] == [{}] * 19  # the first step waits, since it creates the optimizer's state
     assert [sum(step.values()) for step in after[1:]] == [1] * 19
     assert sum("UncachedCompile" in step for step in after) <= 6
-
-
-def test_nor_does_it_add_to_those_that_an_optimizer_forces_by_itself():
-    stock = train(OPTIMIZERS["AdamW"], [1.0] * 6)[2][-1]
-    ours = train(OPTIMIZERS["AdamW"], [1.0] * 6, max_norm=1.0)[2][-1]
-    assert sum(ours.values()) == sum(stock.values()) > 0
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -14,8 +14,6 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import guarded
-from guarded.compiler import private
-from guarded.testing import held_back
 
 pytestmark = pytest.mark.filterwarnings("ignore:guarded.protect. the host waits")
 
@@ -29,7 +27,7 @@ def step(optimizer, *values):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
-def test_hooks_run_once_see_the_users_groups_and_never_an_undone_update(kind, delivery):
+def test_hooks_run_once_see_the_users_groups_and_never_a_bad_update(kind, delivery):
     weight, seen = nn.Parameter(torch.ones(2)), []
     bare = kind([weight])
     groups, optimizer = copy.deepcopy(bare.state_dict()["param_groups"]), guarded.protect(bare)
@@ -61,21 +59,6 @@ def test_gradients_and_state_that_lie_otherwise_in_memory_are_not_mixed_up(deliv
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
-
-
-@pytest.mark.parametrize("size", [4, 2**18])
-def test_an_undone_step_copies_a_piece_at_a_time(monkeypatch, size):
-    monkeypatch.setattr("guarded.optim.updates._SMALLEST_PIECE", 1)
-    weights = [nn.Parameter(torch.ones(size)) for _ in range(16)]
-    optimizer = guarded.protect(torch.optim.RMSprop(weights))
-    with held_back(1000):
-        step(optimizer, 1.0)
-        before = copy.deepcopy((weights, optimizer.state_dict()["state"]))
-        pieces, real = [], private.step_twin
-        monkeypatch.setattr(private, "step_twin", lambda *args: pieces.append(real(*args)))
-        step(optimizer, math.nan)
-    torch.testing.assert_close((weights, optimizer.state_dict()["state"]), before, rtol=0, atol=0)
-    assert len(pieces) == 8
 
 
 class TestScaler:

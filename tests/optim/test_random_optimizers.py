@@ -1,4 +1,8 @@
-"""Random optimizers, protected, beside the bare ones. `GUARDED_OPTIMIZERS=2000` runs many."""
+"""Random optimizers, protected, beside the bare ones. `GUARDED_OPTIMIZERS=2000` runs many.
+
+Nearly each one would need a compilation, so most run their traced step as it is.
+`GUARDED_INNER=inductor` compiles them all.
+"""
 
 import contextlib
 import copy
@@ -6,15 +10,17 @@ import io
 import math
 import os
 import random
+import warnings
 
-import pytest
 import torch
 from torch import nn, optim
+from uncompiled import uncompiled_updates
 
 import guarded
 from guarded.testing import held_back
 
 COUNT, SEED = int(os.environ.get("GUARDED_OPTIMIZERS", 150)), int(os.environ.get("GUARDED_SEED", 0))
+COMPILED = COUNT if os.environ.get("GUARDED_INNER") == "inductor" else 4
 COMMON = {"weight_decay": [0, 0.1], "maximize": [False, True]}
 HOW = [{}, {}, {}, {"foreach": False}, {"foreach": True}]
 FUSED = [*HOW, {"fused": True}, {"fused": False}]
@@ -126,12 +132,14 @@ def compare(seed):
         )
 
 
-@pytest.mark.filterwarnings("ignore:guarded.protect")
 def test_healthy_steps_agree_with_the_bare_optimizer_and_bad_ones_change_no_bit():
+    warnings.filterwarnings("error", "guarded.protect")
+    warnings.filterwarnings("ignore", "guarded.protect: .*(Adafactor|through a view)")
     failures = {}
     for seed in range(SEED * COUNT, (SEED + 1) * COUNT):
         try:
-            compare(seed)
+            with contextlib.nullcontext() if seed % COUNT < COMPILED else uncompiled_updates():
+                compare(seed)
         except Exception as error:
             failures[seed] = f"{error!r:.300}"
     assert not failures, "\n".join(map(str, failures.items()))

@@ -81,6 +81,15 @@ SCHEDULING = {
     ],
     "torch._inductor.sizevars": ["SizeVarAllocator.optimization_hint fallback"],
 }
+UPDATING = {
+    "torch": ["_C.DisableTorchFunction", "_C._DisableAutocast"],
+    "torch._dynamo.source": ["ConstantSource"],
+    "torch._guards": ["TracingContext", "tracing"],
+    "torch._inductor.compile_fx": ["compile_fx config_patches"],
+    "torch._inductor.test_operators": ["realize"],
+    "torch.utils._python_dispatch": ["_disable_current_modes"],
+    "torch.utils._triton": ["has_triton"],
+}
 
 
 def unsupported(what: str) -> RuntimeError:

@@ -19,6 +19,8 @@ COMPILED_MODULE_CALL = "_compiled_call_impl"  # where `Module.compile` puts its 
 COLLECTIVE_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "c10d", "_dtensor")
 
 HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+# As an optimizer's attribute. torch's check goes by `capturable`, which our routes do not need.
+NO_CAPTURE_CHECK = {"_accelerator_graph_capture_health_check": lambda: None}
 
 version_of = operator.attrgetter("_version")  # of a tensor: counts the writes in place
 children_of = operator.attrgetter("_modules")
@@ -31,6 +33,7 @@ load_hooks_of = operator.attrgetter("_load_state_dict_post_hooks")
 uncompiled_call_of = operator.attrgetter("_call_impl")
 sparse_values = operator.methodcaller("_values")  # works without coalescing
 root_mesh = operator.methodcaller("_get_root_mesh")
+set_grad_enabled = torch._C._set_grad_enabled  # what `torch.no_grad` calls
 
 
 # Each does its work on a list of tensors in a few launches.
@@ -78,6 +81,13 @@ def holders_of(table: Any, name: str) -> tuple[int, int, int]:
     return sys.getrefcount(tensor), tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
 
 
+def without_memory(shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
+    """An extension that asks for its address gets an error, not a null pointer."""
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
 def is_registered(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name())
 
@@ -90,6 +100,11 @@ def is_compiled_wrapper(module: nn.Module | None) -> bool:
     return hasattr(module, "_orig_mod")
 
 
+def is_compiled_function(function: Any) -> bool:
+    is_disabled = getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "_torchdynamo_orig_callable") and not is_disabled
+
+
 def mark_stepped(optimizer: Any) -> None:
     """A scheduler warns unless its optimizer has stepped before it."""
     optimizer._opt_called = True
@@ -98,6 +113,11 @@ def mark_stepped(optimizer: Any) -> None:
 def has_step_hooks(optimizer: Any) -> bool:
     own = vars(optimizer)  # a wrapper that has not called Optimizer.__init__ has no tables
     return bool(own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"))
+
+
+def is_hook_table(name: str) -> bool:
+    """Of an optimizer's attributes."""
+    return name.startswith("_optimizer_") and name.endswith("_hooks")
 
 
 def has_global_step_hooks() -> bool:
@@ -127,15 +147,14 @@ def is_step_observed(optimizer: Any) -> bool:
     )
 
 
-def step_twin(optimizer: Any, groups: list[dict[str, Any]], attributes: dict[str, Any]) -> None:
-    """Step one of torch's optimizers with other groups, but with its own state and no hooks."""
+def twin_of(optimizer: Any, groups: list[dict[str, Any]], attributes: dict[str, Any]) -> Any:
+    """One of torch's optimizers with other groups, but with its own state."""
     for group in groups:
         if isinstance(rate := group["lr"], Tensor) and rate.is_cpu:
             group["lr"] = float(rate)  # capturable=True would refuse it
     twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=groups, **attributes)
-    twin._warned_capturable_if_run_uncaptured = True
-    step_without_hooks(twin)
+    vars(twin).update(vars(optimizer), param_groups=groups, **attributes, **NO_CAPTURE_CHECK)
+    return twin
 
 
 def checkpoint_loader() -> tuple[Any, str]:

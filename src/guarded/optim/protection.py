@@ -255,7 +255,8 @@ class ProtectedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         with self._stepper.ledger.lock:
             counts = self._counts()
-            return {**updates.with_host_counts(self.optimizer.state_dict()), _KEY: counts}
+            saved = updates.with_host_counts(self.optimizer.state_dict(), self._stepper.updaters)
+            return {**saved, _KEY: counts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         counts = state_dict.get(_KEY, {"version": _VERSION, **dict.fromkeys(_COUNTS, 0)})
@@ -300,8 +301,6 @@ class ProtectedOptimizer(Optimizer):
             parameter.detach().copy_(value)
 
     def _counts(self) -> dict[str, Any]:
-        for updater in self._stepper.updaters:
-            updater.repay(wait=True)
         head = self._stepper.ledger.decider.head.cpu().tolist()
         counts = (int(head[flag]) for flag in (Flag.STEPS, Flag.SKIPPED, Flag.IN_A_ROW))
         saved: dict[str, Any] = {"version": _VERSION, **dict(zip(_COUNTS, counts, strict=True))}

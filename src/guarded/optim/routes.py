@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from guarded.compiler import private
 from guarded.optim import hazards
+from guarded.optim.traced import python_state
+from guarded.optim.traced.rehearsal import is_laid_out_alike
+from guarded.records.verdict import LAZY_DEVICES
 
-# The steps of torch's optimizers that treat each parameter alone and read no tensor of the device,
-# given capturable=True where they have it.
+# The steps of torch's optimizers that treat each parameter alone and read nothing but its counts.
 _NEVER_READ = {
     *("Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "Muon"),
     *("NAdam", "RAdam", "RMSprop", "Rprop", "SGD"),
@@ -20,15 +22,15 @@ _NEVER_READ = {
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MUST_BE_NUMBERS = ("weight_decay", "momentum", "dampening", "eps")
 
-KEPT_ON_THE_HOST = ("step", "mu_product")  # by torch, unless capturable=True
-CAPTURABLE_DEVICES = ("cuda", "xpu")
+# Elsewhere, as on Apple's MPS, a fused kernel may ignore the flag that it is given.
+_OBEY_A_FLAG = ("cpu", "cuda", "xpu")
 
 
 class Route(enum.IntEnum):
     """From the cheapest to the dearest."""
 
     FOLD = 0  # a fused kernel clips and skips
-    UNDO = 1  # the step is taken, and then the old values are selected back
+    TRACE = 1  # the step is compiled, with the clip and the skip inside
     CREATE = 2  # the host reads the verdict, since no flag on the device could take new state back
     WAIT = 3  # the host reads the verdict in every step
     CHECK = 4  # and the result too, since the set-up can make a NaN from finite gradients
@@ -43,6 +45,11 @@ class Router:
         self.is_fused = False  # by the user's own choice, as of the last `choose`
         # By id of a parameter: its step count, its gradient's form, and the route that they fit.
         self.fitted: dict[int, tuple[object, object, Route]] = {}
+        self.fits = 0  # how often a parameter's state has been found new
+        # Of an optimizer from elsewhere: the ids of the parameters that its own step has seen.
+        self.stepped: set[int] = set()
+        # Why its step cannot be traced, once that is known.
+        self.refusal = None if self.is_torchs else python_state.obstacle(optimizer)
         self._masked: set[int] = set()
         if optimizer.state:
             self.find_masks()
@@ -56,8 +63,11 @@ class Router:
 
     def choose(self, device: torch.device) -> Route:
         """For a step whose verdict is on `device`."""
-        optimizer, kind, fitted = self._optimizer, self.kind, self.fitted
+        optimizer, kind, fitted, stepped = self._optimizer, self.kind, self.fitted, self.stepped
         route, self.is_fused, on_cpu = Route.FOLD, self.is_torchs, device.type == "cpu"
+        if device.type not in _OBEY_A_FLAG and device.type not in LAZY_DEVICES:
+            route = Route.WAIT
+        reads = self.is_torchs and kind not in _NEVER_READ
         # By id, since a tensor is hashed in Python.
         states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
         for group in optimizer.param_groups:
@@ -65,11 +75,11 @@ class Router:
                 self.is_fused = False
                 is_default = group.get("fused") is None and group.get("foreach") is None
                 options = *map(group.get, _MUST_BE_NUMBERS), *(group.get("betas") or ())
-                if kind not in _NEVER_READ or private.has_patched_step(optimizer):
+                if reads or private.has_patched_step(optimizer):
                     route = max(route, Route.WAIT)
                 elif kind not in ("Adam", "SGD") or not is_default or Tensor in map(type, options):
-                    route = max(route, Route.UNDO)
-            elif not self.is_torchs:
+                    route = max(route, Route.TRACE)
+            elif not self.is_torchs or device.type not in _OBEY_A_FLAG:
                 route = max(route, Route.WAIT)
             has_state = kind != "SGD" or group["momentum"] != 0
             eps = group.get("eps") if kind != "Muon" and not group.get("fused") else None
@@ -80,11 +90,12 @@ class Router:
                 if is_tiny and (eps == 0 or parameter.dtype is torch.float16):
                     return Route.CHECK
                 state = states.get(id(parameter)) if has_state else None
+                is_new = has_state and not state if self.is_torchs else id(parameter) not in stepped
                 if gradient.layout is not torch.strided or parameter.is_cpu != on_cpu:
                     fit = Route.WAIT
-                elif has_state and not state:
+                elif is_new:
                     fit = Route.CREATE
-                elif route >= Route.WAIT or group.get("fused"):
+                elif route >= Route.WAIT or group.get("fused") or not self.is_torchs:
                     continue
                 else:
                     known = fitted.get(id(parameter))
@@ -94,22 +105,17 @@ class Router:
                         or known[0] is not mark
                         or known[1] != (gradient.stride(), gradient.dtype, device)
                     ):
-                        known = fitted[id(parameter)] = self._fit(
-                            parameter, state or {}, group, device
-                        )
+                        known = fitted[id(parameter)] = self._fit(parameter, state or {}, device)
                     fit = known[2]
                 if fit > route:
                     route = fit
-        return route
+        return Route.WAIT if self.refusal and route is not Route.FOLD else route
 
     def _fit(
-        self, parameter: Any, state: dict[str, Any], group: Any, at: torch.device
+        self, parameter: Any, state: dict[str, Any], at: torch.device
     ) -> tuple[Any, Any, Route]:
         device, gradient = parameter.device, parameter.grad
-        if device.type in CAPTURABLE_DEVICES and "capturable" in group:
-            # A step count on the host could not be taken back without a wait.
-            for key in state.keys() & KEPT_ON_THE_HOST:
-                state[key] = state[key].to(device, non_blocking=True)
+        self.fits += 1
         is_plain = type(parameter) in (nn.Parameter, Tensor) and type(gradient) is Tensor
         is_sharded = hasattr(parameter, "device_mesh")
         tensors = [gradient, *(v for key, v in state.items() if key != "step")]
@@ -118,7 +124,7 @@ class Router:
         elif (
             self.kind in ("Adam", "SGD")
             and id(parameter) not in self._masked
-            and device.type in ("cpu", *CAPTURABLE_DEVICES)
+            and device.type in _OBEY_A_FLAG
             and parameter.dtype in _FUSED_DTYPES
             and state.get("step", torch.empty(0, dtype=torch.float32)).dtype is torch.float32
             # A fused kernel walks through memory, so all must lie in it alike.
@@ -131,7 +137,7 @@ class Router:
         ):
             route = Route.FOLD
         else:
-            route = Route.UNDO
+            route = Route.TRACE
         return (
             state.get("step", state) if state else None,
             (gradient.stride(), gradient.dtype, at),
@@ -140,11 +146,8 @@ class Router:
 
 
 def _is_laid_out_like(tensor: Tensor, parameter: Tensor) -> bool:
-    steps = zip(parameter.shape, tensor.stride(), parameter.stride(), strict=True)
-    order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
     return (
         tensor.dtype is parameter.dtype
         and getattr(tensor, "placements", None) == getattr(parameter, "placements", None)
-        and all(size == 1 or ours == theirs for size, ours, theirs in steps)
-        and (hasattr(parameter, "placements") or parameter.permute(order).is_contiguous())
+        and is_laid_out_alike(tensor, parameter)
     )

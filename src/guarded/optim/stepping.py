@@ -8,12 +8,10 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.compiler import frames, private
 from guarded.optim import updates
-from guarded.optim.clipping import multiply_
 from guarded.optim.decisions import Decision
 from guarded.optim.ledger import Ledger
 from guarded.optim.routes import Route
@@ -80,7 +78,7 @@ class Stepper:
         if decision is None and closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        # A thread that checks the weights must not see an update that is about to be undone.
+        # A thread that checks the weights must not see an update that is yet to be checked.
         with ledger.lock, torch.no_grad():
             if decision is None:
                 decision = self._decide(scaler_says)
@@ -160,7 +158,7 @@ class Stepper:
         state = self.ledger.keeper.state
         if at_once or dearest >= Route.CREATE or self._waits_for_state(decision):
             if not at_once:
-                self._own_up_to_waiting(decision, routes)
+                self._own_up_to_waiting(decision, self.updaters[routes.index(dearest)], dearest)
             outcome, skip = decision.outcome(), None
             if outcome.skip:
                 if self._clears_gradients:
@@ -170,7 +168,7 @@ class Stepper:
             if outcome.over == 1 and decision.scaling.in_gradients is None:
                 divisor = None
             elif outcome.over > 1e30 or dearest >= Route.WAIT:  # too much for a fused kernel
-                _divide(decision.parameters, divisor)
+                updates.divide(decision.parameters, divisor)
                 divisor = None
         elif state.snapshot:  # before the update, so that its hooks see what stays
             decision.overwritten = state.snapshot.put_back_if(skip)
@@ -223,21 +221,27 @@ class Stepper:
 
     def _take(self, decision: Decision, routes: list[Route], divisor: Any, skip: Any) -> None:
         """`skip` is None if the step is known to be good."""
+        flag, captured = decision.ruling.skip, decision.captured
         if Route.CHECK in routes:
             self._take_and_check(decision, routes)
         for updater, route in zip(self.updaters, routes, strict=True):
             if route is Route.FOLD or (route is Route.CREATE and updater.router.is_fused):
-                updater.fold(divisor, skip)
+                updater.fold(divisor, skip, captured)
+            # Also in a step that is known to be good, since its counts live on the device.
+            elif route is Route.TRACE and (skip is not None or not flag.is_cpu):
+                is_bad = functools.partial(self._waited_verdict, decision, updater)
+                updater.trace(divisor, flag, captured, is_bad)
             elif route is not Route.CHECK:
-                groups = updater.optimizer.param_groups
-                _divide([p for group in groups for p in group["params"]], divisor, skip)
-                if skip is None:
-                    updater.repay(wait=True)
-                    updater.optimizer.step()
-                    if route is Route.CREATE:
-                        updater.router.find_masks()
-                else:
-                    updater.step_and_undo(skip, decision.verdict)
+                updater.step_plainly(divisor)
+            if route is Route.CREATE:
+                updater.note_new_state(decision.parameters, flag)
+
+    def _waited_verdict(self, decision: Decision, updater: Updater) -> bool:
+        """Whether the step is skipped, for an optimizer whose tracing has just failed."""
+        self._own_up_to_waiting(decision, updater, Route.WAIT)
+        if (is_skipped := bool(decision.outcome().skip)) and self._clears_gradients:
+            self.optimizer.zero_grad()
+        return is_skipped
 
     def _take_and_check(self, decision: Decision, routes: list[Route]) -> None:
         """Such a fault lies in the set-up and would come back, so it is raised, not skipped."""
@@ -285,10 +289,10 @@ class Stepper:
                     decision.ruling = decision.ruling._replace(history=earlier.ruling.history)
                 decisions.append(decision)
                 if not verdict.reads_at_once(decision.ruling.skip.device):
-                    self._own_up_to_waiting(decision, [Route.WAIT])
+                    self._own_up_to_waiting(decision, self.updaters[0], Route.WAIT)
                 if decision.outcome().skip:
                     raise _BadEvaluation
-                _divide(decision.parameters, decision.ruling.divisor)
+                updates.divide(decision.parameters, decision.ruling.divisor)
             return losses[-1]
 
         firsts: list[bool] = []
@@ -309,32 +313,26 @@ class Stepper:
                 roll_back()
         return loss, decisions[0] if decisions else None
 
-    def _own_up_to_waiting(self, decision: Decision, routes: list[Route]) -> None:
-        name = type(self.updaters[routes.index(max(routes))].optimizer).__name__
+    def _own_up_to_waiting(self, decision: Decision, updater: Updater, route: Route) -> None:
+        name, refusal = type(updater.optimizer).__name__, updater.router.refusal
+        why = f": {refusal}" if refusal else ""
         if decision.captured:
             raise RuntimeError(
-                f"this step of {name} makes the host wait, so it cannot be captured; use one of "
-                "torch's optimizers, and step it once before the capture"
+                f"this step of {name} makes the host wait, so it cannot be captured{why}; use one "
+                "of torch's optimizers, and step it once before the capture"
             )
-        if max(routes) is Route.CHECK:
+        if route is Route.CHECK:
             self._warn_once(
                 f"{name}'s eps is 0 in the dtype of its weights, so the host waits in each step, "
                 "and the weights and state are copied and checked; raise eps, or use float32"
             )
-        elif max(routes) is Route.WAIT:
+        elif route is Route.WAIT:
             self._warn_once(
                 f"the host waits for the device in each step of this {name}, "
-                "whose update cannot be skipped on the device"
+                f"whose update cannot be skipped on the device{why}"
             )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(f"guarded.protect: {message}", RuntimeWarning, stacklevel=2)
-
-
-def _divide(parameters: list[Tensor], divisor: Tensor | None, skip: Tensor | None = None) -> None:
-    if divisor is not None:
-        factor = divisor.reciprocal().reshape(())
-        factor = factor if skip is None else factor.masked_fill(skip != 0, 1)
-        multiply_([p.grad for p in parameters if p.grad is not None], factor)

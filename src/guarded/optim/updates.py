@@ -6,7 +6,7 @@ options that a route needs. The user's hooks run once, around all of that.
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,97 +14,164 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.compiler import private
-from guarded.optim.evidence import Flag
-from guarded.optim.routes import CAPTURABLE_DEVICES, KEPT_ON_THE_HOST, Router
-from guarded.records.verdict import LAZY_DEVICES, Verdict
-from guarded.state.selecting import Copy, bits_of
+from guarded.optim.clipping import multiply_
+from guarded.optim.routes import Route, Router
+from guarded.optim.traced.operators import reason_for
+from guarded.optim.traced.tracer import StepTracer
+from guarded.runtime import capture
 
-_PIECES = 8  # an undone step copies about this share of the weights and state at a time
-_SMALLEST_PIECE = 2**20  # elements
+_KEPT_ON_THE_HOST = ("step", "mu_product")  # by torch, unless capturable or fused
+_CAN_CAPTURE = ("cuda", "xpu")
 
 
 class Updater:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer, self.router = optimizer, Router(optimizer)
-        self._bits: dict[int, tuple[Tensor, int, Tensor]] = {}  # by id: a tensor, where, its bits
-        # Counts on the host that a step has advanced, each with its value from before.
-        self._owed: list[tuple[Verdict, list[tuple[Tensor, Any]]]] = []
+        self._tracer = StepTracer(optimizer, self.router.kind)
+        # If the counts are on the device, where a flag can hold them back: as of which fit.
+        self._moved_at: int | None = None
+        self._was_captured = False
 
-    def fold(self, divisor: Tensor | None, skip: Tensor | None) -> None:
+    def fold(self, divisor: Tensor | None, skip: Tensor | None, captured: bool) -> None:
         """The fused kernel divides the gradients, and does nothing if `skip` is 1."""
+        self._move_counts(captured)
         scale = None if divisor is None else divisor.float()
-        given = {"grad_scale": scale, "found_inf": None if skip is None else skip.float()}
+        given: dict[str, Any] = {
+            "grad_scale": scale,
+            "found_inf": None if skip is None else skip.float(),
+        }
         is_observed = private.is_step_observed(self.optimizer)
         if not self.router.is_fused:
             step = functools.partial(_fold_in_twin, given)
             (Optimizer.profile_hook_step(step) if is_observed else step)(self.optimizer)
             return
+        if captured:
+            given.update(private.NO_CAPTURE_CHECK)
         vars(self.optimizer).update(given)
         try:
             self.optimizer.step() if is_observed else private.step_without_hooks(self.optimizer)
         finally:
-            del self.optimizer.grad_scale, self.optimizer.found_inf  # type: ignore[attr-defined]
+            for name in given:
+                delattr(self.optimizer, name)
 
-    def step_and_undo(self, skip: Tensor, verdict: Verdict) -> None:
-        self.repay(wait=skip.device.type in LAZY_DEVICES)
-        Optimizer.profile_hook_step(functools.partial(self._undone, skip, verdict))(self.optimizer)
+    def trace(
+        self, divisor: Tensor | None, skip: Tensor, captured: bool, is_bad: Callable[[], bool]
+    ) -> None:
+        """`is_bad` waits. It is asked only if the step turns out not to be traceable."""
+        is_hooked = private.has_step_hooks(self.optimizer) or private.has_global_step_hooks()
+        if is_hooked:  # they may look at the gradients, and expect them clipped
+            self._divide(divisor, skip)
+            divisor = None
 
-    def repay(self, wait: bool) -> None:
-        """Take back the counts that live on the host, for the skips that have become known."""
-        while self._owed and (wait or self._owed[0][0].arrived()):
-            verdict, counts = self._owed.pop(0)
-            for count, before in counts if verdict.values()[Flag.SKIP] else ():
-                count.sub_(1) if before is None else count.copy_(before)
+        def step(optimizer: Optimizer) -> None:
+            self._move_counts(captured)
+            try:
+                work = self._tracer.rehearse(captured)
+            except Exception as error:  # if it is the step's own, the real step raises it again
+                if captured:  # a step outside the graph may yet succeed
+                    raise RuntimeError(
+                        f"this step of {type(optimizer).__name__} cannot be captured: "
+                        f"{reason_for(error)}. Warm up with the very step that you capture"
+                    ) from error
+                self.router.refusal = reason_for(error)
+            else:
+                self._tracer.launch(work, skip, divisor, captured)
+                return
+            if not is_bad():
+                self._divide(divisor)
+                self._fetch_counts()
+                private.step_without_hooks(optimizer)
+
+        is_observed = is_hooked or private.is_step_observed(self.optimizer)
+        (Optimizer.profile_hook_step(step) if is_observed else step)(self.optimizer)
+
+    def step_plainly(self, divisor: Tensor | None) -> None:
+        """For a step that is known to be good."""
+        self._divide(divisor)
+        self._fetch_counts()
+        self.optimizer.step()
+
+    def note_new_state(self, weights: Sequence[Tensor], flag: Tensor) -> None:
+        """Get ready for the next step now, since a capture allows no copy and no compilation."""
+        self.router.stepped.update(map(id, weights))
+        self.router.find_masks()
+        if flag.device.type not in _CAN_CAPTURE or not self.router.is_torchs:
+            return
+        if (route := self.router.choose(flag.device)) <= Route.TRACE:
+            self._move_counts(captured=False)
+        if route is Route.TRACE:
+            try:
+                work = self._tracer.rehearse(captured=False)
+            except Exception as error:
+                self.router.refusal = reason_for(error)
+            else:  # a skipped step loads the kernels
+                self._tracer.launch(work, torch.ones_like(flag), None, captured=False)
 
     def forget_state(self) -> None:
-        self._bits.clear()
-        self._owed.clear()
+        """Other state has been loaded."""
         self.router.fitted.clear()
+        self.router.stepped.clear()
         self.router.find_masks()
+        if self._moved_at is not None:
+            self._moved_at = None
+            self._move_counts(captured=False)
 
-    def _undone(self, skip: Tensor, verdict: Verdict, optimizer: Optimizer) -> None:
-        known, self._bits, counts = self._bits, {}, []
+    def moved_counts(self) -> list[tuple[dict[str, Any], str]]:
+        """Each as its parameter's state and a key."""
+        if self.router.kind == "ASGD":  # it keeps its own on the device
+            return []
+        return [(state, key) for _, state, key in self._counts() if not state[key].is_cpu]
 
-        def bits(tensor: Tensor) -> Tensor:
-            if tensor.device.type in LAZY_DEVICES or hasattr(tensor, "placements"):
-                return bits_of(tensor)
-            found = known.get(id(tensor))
-            if found is None or found[1] != tensor.data_ptr():
-                found = tensor, tensor.data_ptr(), bits_of(tensor)
-            self._bits[id(tensor)] = found
-            return found[2]
+    def _divide(self, divisor: Tensor | None, skip: Tensor | None = None) -> None:
+        divide([p for group in self.optimizer.param_groups for p in group["params"]], divisor, skip)
 
-        for group in _pieces(optimizer):
-            weights, state = group["params"], []
-            for parameter in weights:
-                for key, value in optimizer.state.get(parameter, {}).items():
-                    if value.is_cpu and not parameter.is_cpu:
-                        counts.append((value, None if key == "step" else value.clone()))
-                    else:
-                        state.append(bits(value))
-            weight_bits = list(map(bits, weights))
-            parts = [([*weight_bits, *state], skip)]
-            if weights[0].device.type in CAPTURABLE_DEVICES and group.get("capturable") is False:
-                group["capturable"] = True
-                # With that, Adam computes 0 / 0 at a learning rate of 0, where no weight may move.
-                if isinstance(rate := group["lr"], Tensor) or rate == 0:
-                    still = (skip + (rate == 0)).clamp(max=1).reshape(())
-                    parts = [(weight_bits, still), (state, skip)]
-            copies = [(Copy(tensors), flag) for tensors, flag in parts]
-            try:
-                private.step_twin(optimizer, [group], {})
-                _put_back(copies)
-            except BaseException:  # as Ctrl-C, whose handler may save the weights
-                _put_back(copies)
-                raise
-            del copies
-        if counts:
-            self._owed.append((verdict, counts))
+    def _counts(self) -> list[tuple[Tensor, dict[str, Any], str]]:
+        """Those that the bare optimizer keeps on the host: each weight, its state, and a key."""
+        return [
+            (parameter, state, key)
+            for group in self.optimizer.param_groups
+            if self.router.is_torchs and not (group.get("capturable") or group.get("fused"))
+            for parameter in group["params"]
+            if not parameter.is_cpu and (state := self.optimizer.state.get(parameter))
+            for key in _KEPT_ON_THE_HOST
+            if isinstance(state.get(key), Tensor)
+        ]
+
+    def _move_counts(self, captured: bool) -> None:
+        self._was_captured |= captured
+        if self._moved_at == self.router.fits:
+            return
+        for parameter, state, key in self._counts():
+            if state[key].is_cpu:
+                if captured:
+                    raise capture.needs_warm_up()
+                state[key] = state[key].to(parameter.device, non_blocking=True)
+        self._moved_at = self.router.fits
+
+    def _fetch_counts(self) -> None:
+        """In one copy, where the optimizer's own step would wait for each weight."""
+        moved_at, self._moved_at = self._moved_at, None
+        if moved_at is None or self._was_captured:  # a graph goes on counting in that memory
+            return
+        away = self.moved_counts()
+        counts = _on_the_host([state[key] for state, key in away])
+        for (state, key), count in zip(away, counts, strict=True):
+            state[key] = count
 
 
-def _put_back(copies: list[tuple[Copy, Tensor]]) -> None:
-    for before, flag in copies:
-        before.put_back_if(flag)
+def divide(parameters: list[Tensor], divisor: Tensor | None, skip: Tensor | None = None) -> None:
+    if divisor is not None:
+        factor = divisor.reciprocal().reshape(())
+        factor = factor if skip is None else factor.masked_fill(skip != 0, 1)
+        multiply_([p.grad for p in parameters if p.grad is not None], factor)
+
+
+def _on_the_host(counts: Sequence[Tensor]) -> list[Tensor]:
+    if not counts:
+        return []
+    device = counts[0].device
+    fetched = torch.stack([count.to(device) for count in counts]).cpu()
+    return [value.to(c.dtype, copy=True) for value, c in zip(fetched, counts, strict=True)]
 
 
 def _fold_in_twin(given: dict[str, Any], optimizer: Optimizer) -> None:
@@ -113,7 +180,7 @@ def _fold_in_twin(given: dict[str, Any], optimizer: Optimizer) -> None:
         is_plain = {torch.nn.Parameter, Tensor}.issuperset(map(type, group["params"]))
         for part in [group["params"]] if is_plain else _by_mesh(group["params"]):
             groups.append({**group, "params": part, "fused": True, "capturable": True})
-    private.step_twin(optimizer, groups, given)
+    private.step_without_hooks(private.twin_of(optimizer, groups, given))
 
 
 def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -123,37 +190,18 @@ def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     return list(parts.values())
 
 
-def _pieces(optimizer: Optimizer) -> Iterator[dict[str, Any]]:
-    """Its groups, cut so that each holds a small share of the parameters with a gradient."""
-    groups = [(g, [p for p in g["params"] if p.grad is not None]) for g in optimizer.param_groups]
-    most = max(_SMALLEST_PIECE, sum(p.numel() for _, some in groups for p in some) // _PIECES)
-    for group, parameters in groups:
-        piece: list[Tensor] = []
-        size = 0
-        for parameter in parameters:
-            if piece and size + parameter.numel() > most:
-                yield {**group, "params": piece}
-                piece, size = [], 0
-            piece.append(parameter)
-            size += parameter.numel()
-        if piece:
-            yield {**group, "params": piece}
-
-
-def with_host_counts(state_dict: dict[str, Any]) -> dict[str, Any]:
+def with_host_counts(state_dict: dict[str, Any], updaters: Sequence[Updater]) -> dict[str, Any]:
     """Put the counts that a route has moved back where a bare optimizer keeps them."""
-    if "state" not in state_dict:
+    moved = [state[key] for updater in updaters for state, key in updater.moved_counts()]
+    if not moved or "state" not in state_dict:
         return state_dict
-    state = dict(state_dict["state"])
-    for group in state_dict.get("param_groups", ()):
-        if group.get("capturable") is False and not group.get("fused"):
-            for index in state.keys() & group["params"]:
-                state[index] = {
-                    key: value.cpu()
-                    if key in KEPT_ON_THE_HOST and isinstance(value, Tensor)
-                    else value
-                    for key, value in state[index].items()
-                }
+    fetched = dict(zip(map(id, moved), _on_the_host(moved), strict=True))
+    state = {
+        index: {key: fetched.get(id(value), value) for key, value in values.items()}
+        if isinstance(values, dict)
+        else values
+        for index, values in state_dict["state"].items()
+    }
     return {**state_dict, "state": state}
 
 

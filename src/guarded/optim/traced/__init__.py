@@ -1,0 +1,1 @@
+"""An optimizer's step as one compiled function, with the clip and the skip inside."""
