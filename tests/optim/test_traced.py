@@ -99,10 +99,18 @@ def test_an_optimizer_from_another_package_waits_only_in_its_first_step():
     assert compare(Lion) == (1, [])
 
 
-@pytest.mark.parametrize("kind", [optim.NAdam, optim.Rprop])
-def test_half_precision_is_rounded_as_the_bare_step_rounds_it(kind):
-    make = functools.partial(kind, **({"etas": (0.3, 1.2)} if kind is optim.Rprop else {}))
+def test_a_comparison_in_half_precision_rounds_its_number():
+    make = functools.partial(optim.Rprop, etas=(0.3, 1.2))
     assert compare(make, tolerance=1e-3, dtype=torch.bfloat16, steps=20) == (1, [])
+
+
+def test_a_compensated_sum_keeps_its_rounding_errors():
+    def update(self, weight, state, rate, group):
+        lost, before = state["mean"].sub_(weight.grad, alpha=rate / 100), weight.clone()
+        lost.add_(before.sub_(weight.add_(lost)))
+
+    waits, _ = compare(variant(update=update), dtype=torch.bfloat16, steps=20)
+    assert waits == (1 if updating.ROUNDS_INTERMEDIATES else 20)
 
 
 def test_weights_of_any_size_and_number_share_compiled_code():

@@ -16,6 +16,9 @@ from guarded.compiler import interfaces
 # A shape, strides and a dtype. A shape of None is that of a vector of any length.
 Described = tuple[tuple[int, ...] | None, tuple[int, ...], torch.dtype]
 
+# Before, Inductor keeps a half-precision intermediate in float32, whatever it is told.
+ROUNDS_INTERMEDIATES = torch.__version__ >= "2.13"
+
 _USUAL_LENGTH = 2**20  # that Inductor tunes for
 _SETTINGS = {
     # Round where the eager step does. A compensated sum depends on it.

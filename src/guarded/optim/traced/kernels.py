@@ -65,8 +65,7 @@ def _tried(function: Callable[..., object], recipe: Recipe, width: int) -> list[
     numbers = drawn((), torch.float64), drawn((padded(recipe.numbers),), torch.float64)
     first = [drawn((_TRIAL_LENGTH,) if f.shape is None else (), f.dtype) for f in recipe.forms]
     tensors = [tensor.clone() for tensor in first * width]
-    is_narrow = any(instruction.dtype.itemsize == 2 for instruction in recipe.instructions)
-    for skip, tolerance in ((True, 0), (False, 3e-2 if is_narrow else 1e-3)):
+    for skip, tolerance in ((True, 0), (False, 3e-2 if recipe.is_narrow else 1e-3)):
         controls = torch.tensor(skip, device=recipe.device), *numbers
         function(*controls, *tensors)
         recipe.apply(*controls, *first)

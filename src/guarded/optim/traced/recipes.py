@@ -92,6 +92,10 @@ class Recipe:
     def is_flat(self) -> bool:
         return self.forms[0].shape is None
 
+    @property
+    def is_narrow(self) -> bool:
+        return any(instruction.dtype.itemsize == 2 for instruction in self.instructions)
+
     @functools.cached_property
     def written(self) -> list[int]:
         targets = {GRADIENT, *(instruction.target for instruction in self.instructions)}

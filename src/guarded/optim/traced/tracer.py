@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guarded.compiler import private
+from guarded.compiler import private, updating
 from guarded.optim import sharing
 from guarded.optim.traced import kernels
 from guarded.optim.traced.kernels import Kernel
@@ -47,7 +47,7 @@ class StepTracer:
             if (kernel := self._kernels.get(lead.trace)) is None:
                 if captured:
                     raise Untraceable("it has not been compiled for these weights and options yet")
-                kernel = self._kernels[lead.trace] = kernels.kernel_for(lead.trace.recipe)
+                kernel = self._kernels[lead.trace] = self._compile(lead.trace.recipe)
             if kernel.width > 1 and tensors[0].numel():
                 addresses.append(tensors[0].data_ptr())
             found.setdefault((id(kernel), numbers), (kernel, numbers, []))[2].append(tensors)
@@ -66,6 +66,12 @@ class StepTracer:
                 kernel.launch((*controls, row), weights)
             if captured:
                 capture.hold_forever(rows, [w[GRADIENT + 1 :] for *_, some in here for w in some])
+
+    def _compile(self, recipe: Recipe) -> Kernel:
+        # None of torch's steps has a compensated sum, which lives on its rounding errors.
+        if recipe.is_narrow and self._kind is None and not updating.ROUNDS_INTERMEDIATES:
+            raise Untraceable("before torch 2.13, its half precision would be rounded otherwise")
+        return kernels.kernel_for(recipe)
 
     def _on_device(self, rows: list[Any], device: torch.device, captured: bool) -> list[Tensor]:
         """All hyperparameters go in one copy, and in none if they are those of the last step."""
