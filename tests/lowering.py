@@ -6,7 +6,7 @@ one call, as it is on a GPU. Nothing runs, so there are counts and no times.
 
 This changes torch for good, so it needs a process of its own:
 
-    python tests/lowering.py [MODEL ...]
+    python tests/lowering.py [MODEL or OPTIMIZER ...]
 """
 
 import contextlib
@@ -34,6 +34,8 @@ from torch.utils import _triton, cpp_extension
 
 import guarded
 from guarded.compiler.inner import copy_of
+from guarded.optim.traced import kernels
+from guarded.optim.updates import Updater
 
 GPU = torch.device("cuda", 0)
 H100 = types.SimpleNamespace(
@@ -135,8 +137,9 @@ def _lowered(gm, inputs, is_backward, is_inference):
             return Lowered(graph.codegen()[0].value, graph.count_bytes()[0], given)
 
 
-def lower(call, backend, dynamic=False):
-    """The graphs of `call()`, which must be one graph to Dynamo: its forward, and any backward."""
+@contextlib.contextmanager
+def _lowering_only():
+    """Inductor lowers each graph for the GPU, into the list that this gives, and builds nothing."""
     _describe_the_gpu()
     found, compile_whole = [], compile_fx.compile_fx
 
@@ -151,19 +154,43 @@ def lower(call, backend, dynamic=False):
 
         return compile_whole(gm, inputs, inner_compile=move_and_compile, **settings)
 
-    def lower_and_stop(gm, inputs):
-        (backend or compile_moved)(gm, inputs)
-        return mock.Mock(side_effect=_Done)
-
-    torch.compiler.reset()
     with (
         mock.patch.multiple(compile_fx, compile_fx=compile_moved, compile_fx_inner=lower_part),
         torch._functorch.config.patch(
             force_non_lazy_backward_lowering=True, enable_autograd_cache=False
         ),
-        contextlib.suppress(_Done),
     ):
+        yield found
+
+
+def lower(call, backend, dynamic=False):
+    """The graphs of `call()`, which must be one graph to Dynamo: its forward, and any backward."""
+
+    def lower_and_stop(gm, inputs):
+        (backend or compile_fx.compile_fx)(gm, inputs)
+        return mock.Mock(side_effect=_Done)
+
+    torch.compiler.reset()
+    with _lowering_only() as found, contextlib.suppress(_Done):
         torch.compile(call, backend=lower_and_stop, fullgraph=True, dynamic=dynamic)()
+    return found
+
+
+def lower_update(kind):
+    """The compiled step of one of torch's optimizers, for as many weights as one call takes."""
+    weight = torch.nn.Parameter(torch.ones(8))
+    weight.grad = torch.ones(8)
+    optimizer = getattr(torch.optim, kind)([weight], foreach=True)
+    optimizer.step()
+    with mock.patch.object(kernels, "kernel_for") as asked, contextlib.suppress(_Done):
+        asked.side_effect = _Done
+        Updater(optimizer)._tracer.rehearse(captured=False)
+    with (
+        _lowering_only() as found,
+        mock.patch.object(_triton, "has_triton"),
+        mock.patch.object(kernels, "_tried"),
+    ):
+        kernels.kernel_for(dataclasses.replace(asked.call_args.args[0], device=GPU))
     return found
 
 
@@ -184,5 +211,9 @@ if __name__ == "__main__":
 
     warnings.simplefilter("ignore")
     for name in sys.argv[1:] or MODELS:
+        if hasattr(torch.optim, name):
+            [step] = lower_update(name)
+            print(json.dumps({"optimizer": name, "launches": step.launches}), flush=True)
+            continue
         with (MODELS | SMALL_MODELS)[name]() as call:
             print(json.dumps({"model": name, **count(call)}), flush=True)

@@ -1,7 +1,8 @@
-"""Hand the kernels of `lowering.py` to the real Triton, which needs no GPU for either of these:
+"""Hand the kernels of `lowering.py` to the real Triton, which needs no GPU for any of these:
 
 python tests/triton_kernels.py compile MODEL    each kernel with a probe, for sm_90
 python tests/triton_kernels.py run MODEL        all kernels, in Triton's interpreter
+python tests/triton_kernels.py update NAME      the compiled step of an optimizer, for sm_90
 """
 
 import importlib.util
@@ -68,17 +69,25 @@ def _body(kernel):
     return re.sub(r"def \w+", "", kernel[kernel.index("@triton.jit") :])
 
 
-def compile_probes(call):
-    """Each kernel that plain Inductor does not have, in each form that its autotuner would try."""
-    plain, probed = (lowering.lower(call, backend) for backend in (None, guarded.backend()))
-    known = {_body(source) for graph in plain for _, source in _KERNEL.findall(graph.source)}
-    for name, source in (found for graph in probed for found in _KERNEL.findall(graph.source)):
-        if _body(source) not in known:
-            known.add(_body(source))
+def _compile(graphs, known=()):
+    """Each kernel that the `known` graphs lack, in each form that its autotuner would try."""
+    bodies = {_body(source) for graph in known for _, source in _KERNEL.findall(graph.source)}
+    for name, source in (found for graph in graphs for found in _KERNEL.findall(graph.source)):
+        if _body(source) not in bodies:
+            bodies.add(_body(source))
             kernel, start = _load(name, source), time.perf_counter()
             results = [kernel._precompile_config(config) for config in kernel.configs]
             seconds = time.perf_counter() - start
             yield {"kernel": name, "binaries": len(results), "seconds": round(seconds, 1)}
+
+
+def compile_probes(model):
+    with (MODELS | SMALL_MODELS)[model]() as call:
+        return _compile(lowering.lower(call, guarded.backend()), lowering.lower(call, None))
+
+
+def compile_update(kind):
+    return _compile(lowering.lower_update(kind))
 
 
 def _interpreted(graph):
@@ -109,12 +118,14 @@ def _readings(run, inputs):
     return run(copies)[-1].tolist()
 
 
-def run_probes(call):
+def run_probes(model):
     """The readings of the kernels beside those of the same graph in eager mode.
 
     Dynamic sizes differ from the traced ones. After the clean inputs, each in turn gets a NaN.
     """
-    for graph in lowering.lower(call, guarded.backend()):
+    with SMALL_MODELS[model]() as call:
+        graphs = lowering.lower(call, guarded.backend())
+    for graph in graphs:
         values = [node.meta["val"] for node in graph.gm.graph.find_nodes(op="placeholder")]
         sizes = {v.node.expr: v.node.hint + 3 for v in values if isinstance(v, torch.SymInt)}
         for node in graph.gm.graph.nodes:
@@ -133,12 +144,9 @@ def run_probes(call):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    job, model = sys.argv[1:]
-    work = {"compile": compile_probes, "run": run_probes}[job]
+    job, subject = sys.argv[1:]
+    work = {"compile": compile_probes, "run": run_probes, "update": compile_update}[job]
     stand_ins = {"libdevice": _LIBDEVICE, "max2": _peak} if job == "run" else {}
-    with (
-        mock.patch.multiple(triton_helpers, set_driver_to_gpu=lambda: None, **stand_ins),
-        (MODELS | SMALL_MODELS)[model]() as call,
-    ):
-        for row in work(call):
+    with mock.patch.multiple(triton_helpers, set_driver_to_gpu=lambda: None, **stand_ins):
+        for row in work(subject):
             print(json.dumps(row), flush=True)

@@ -75,3 +75,12 @@ def test_those_kernels_compute_the_readings_of_eager_mode(model):
         assert row["kernels"] == pytest.approx(row["eager"], rel=1e-3, abs=1e-5, nan_ok=True)
     has_a_nan = [any(reading != reading for reading in row["kernels"]) for row in rows]
     assert has_a_nan == [False, True, True] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "launches"), [("RMSprop", 2), ("NAdam", 3)])
+def test_a_compiled_step_takes_few_launches_and_triton_compiles_them(kind, launches):
+    assert rows_of("lowering.py", kind) == [{"optimizer": kind, "launches": launches}]
+    pytest.importorskip("triton")
+    rows = rows_of("triton_kernels.py", "update", kind)
+    assert [bool(row["binaries"]) for row in rows] == [True] * launches

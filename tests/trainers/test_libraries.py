@@ -88,7 +88,7 @@ def test_diffusion_with_its_average_in_a_step_hook():
     sizes = {"block_out_channels": [8], "norm_num_groups": 4, "layers_per_block": 1}
     model, noising = diffusers.UNet2DModel(8, 1, 1, **blocks, **sizes), diffusers.DDPMScheduler()
     average, forward = diffusers.EMAModel(model.parameters()), compiled(model)
-    bare = torch.optim.RMSprop(model.parameters(), 1e-4)  # whose bad update is made, then undone
+    bare = torch.optim.RMSprop(model.parameters(), 1e-4)  # whose step is compiled
     optimizer = guarded.protect(bare, 1.0)
     optimizer.register_step_post_hook(lambda *_: average.step(model.parameters()))
     with held_back(2) as clock:

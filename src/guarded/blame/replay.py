@@ -20,13 +20,13 @@ from guarded.blame.tracing.marking import Marking, floating
 from guarded.compiler import engine
 from guarded.compiler.dispatch import dense_parts
 from guarded.compiler.randomness import SEEDS, STAND_INS
+from guarded.devices import LAZY_DEVICES
 from guarded.passes.graphs import written_by
 from guarded.passes.operators import Form, Risk, counts_its_ties, name_of, rule_for, rule_of
 from guarded.passes.plan import Role
 from guarded.passes.uninitialised import FILLINGS
 from guarded.passes.values import can_be_non_finite, dtype_of
 from guarded.records.record import Record
-from guarded.records.verdict import LAZY_DEVICES
 
 log = logging.getLogger("guarded")
 

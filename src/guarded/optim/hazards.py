@@ -14,7 +14,7 @@ from guarded.compiler.private import pytree, version_of
 from guarded.fault import kind_of
 from guarded.passes.readings import stored
 from guarded.passes.values import can_be_non_finite
-from guarded.records.verdict import finish_all_streams
+from guarded.records import streams
 from guarded.runtime.norms import main_device, norms_of
 
 LEAST_FLOAT16 = 2.0**-25  # anything smaller rounds to 0
@@ -66,7 +66,7 @@ class Search:
     ) -> Finding | None:
         places = [place for optimizer in optimizers for place in _places(optimizer)]
         tensors = [tensor for *_, tensor in places]
-        finish_all_streams(main_device(tensors))
+        streams.finish_all(main_device(tensors))
         ids, at_start = self._start or ([], [])
         start = dict(zip(ids, _read(at_start), strict=True))
         pairs = zip(parameters, self.versions, strict=False)

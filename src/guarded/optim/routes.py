@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guarded.compiler import private
+from guarded.devices import LAZY_DEVICES, STREAM_DEVICES
 from guarded.optim import hazards
 from guarded.optim.traced import python_state
 from guarded.optim.traced.rehearsal import is_laid_out_alike
-from guarded.records.verdict import LAZY_DEVICES
 
 # The steps of torch's optimizers that treat each parameter alone and read nothing but its counts.
 _NEVER_READ = {
@@ -23,7 +23,7 @@ _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MUST_BE_NUMBERS = ("weight_decay", "momentum", "dampening", "eps")
 
 # Elsewhere, as on Apple's MPS, a fused kernel may ignore the flag that it is given.
-_OBEY_A_FLAG = ("cpu", "cuda", "xpu")
+_OBEY_A_FLAG = ("cpu", *STREAM_DEVICES)
 
 
 class Route(enum.IntEnum):

@@ -21,7 +21,7 @@ from guarded.optim.settings import Settings
 from guarded.optim.several import Several
 from guarded.optim.updates import Updater
 from guarded.records import verdict
-from guarded.runtime import backward, capture, core, pending
+from guarded.runtime import backward, core, pending
 
 _FIRST_STEPS = 3  # in which the set-up is looked at
 _MANY_WAITS = 16
@@ -209,9 +209,7 @@ class Stepper:
                 state.snapshot.put_back_if(decision.ruling.skip)
         elif is_known:
             state.take()
-        if decision.captured:
-            capture.hold_forever(state.snapshot.memory())
-        elif not is_skipped:
+        if not (decision.captured or is_skipped):
             state.end_step()
         self.ledger.keeper.after_step()
 

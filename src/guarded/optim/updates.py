@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.compiler import private
+from guarded.devices import STREAM_DEVICES, moved
 from guarded.optim.clipping import multiply_
 from guarded.optim.routes import Route, Router
 from guarded.optim.traced.operators import reason_for
@@ -21,7 +22,6 @@ from guarded.optim.traced.tracer import StepTracer
 from guarded.runtime import capture
 
 _KEPT_ON_THE_HOST = ("step", "mu_product")  # by torch, unless capturable or fused
-_CAN_CAPTURE = ("cuda", "xpu")
 
 
 class Updater:
@@ -95,7 +95,7 @@ class Updater:
         """Get ready for the next step now, since a capture allows no copy and no compilation."""
         self.router.stepped.update(map(id, weights))
         self.router.find_masks()
-        if flag.device.type not in _CAN_CAPTURE or not self.router.is_torchs:
+        if flag.device.type not in STREAM_DEVICES or not self.router.is_torchs:
             return
         if (route := self.router.choose(flag.device)) <= Route.TRACE:
             self._move_counts(captured=False)
@@ -145,7 +145,7 @@ class Updater:
             if state[key].is_cpu:
                 if captured:
                     raise capture.needs_warm_up()
-                state[key] = state[key].to(parameter.device, non_blocking=True)
+                state[key] = moved(state[key], parameter.device)
         self._moved_at = self.router.fits
 
     def _fetch_counts(self) -> None:
@@ -192,10 +192,10 @@ def _by_mesh(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
 
 def with_host_counts(state_dict: dict[str, Any], updaters: Sequence[Updater]) -> dict[str, Any]:
     """Put the counts that a route has moved back where a bare optimizer keeps them."""
-    moved = [state[key] for updater in updaters for state, key in updater.moved_counts()]
-    if not moved or "state" not in state_dict:
+    away = [state[key] for updater in updaters for state, key in updater.moved_counts()]
+    if not away or "state" not in state_dict:
         return state_dict
-    fetched = dict(zip(map(id, moved), _on_the_host(moved), strict=True))
+    fetched = dict(zip(map(id, away), _on_the_host(away), strict=True))
     state = {
         index: {key: fetched.get(id(value), value) for key, value in values.items()}
         if isinstance(values, dict)

@@ -22,8 +22,6 @@ clock: Any = None  # set by `guarded.testing.held_back`
 
 _lock = threading.Lock()
 
-finish_all_streams = streams.finish_all
-
 
 class Readings:
     """The numbers of some probes. They reach the host as a part of a verdict."""

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from guarded.compiler import frames, targets
+from guarded.devices import LAZY_DEVICES
 from guarded.records.outputs import tensors_in, tensors_of_result
-from guarded.records.verdict import LAZY_DEVICES
 from guarded.runtime import core, coverage
 
 _ON_A_LAZY_DEVICE = (

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from guarded.compiler import accelerators, private
+from guarded.devices import LAZY_DEVICES
 from guarded.fault import Kind, kind_of
 from guarded.passes.readings import stored
-from guarded.records.verdict import LAZY_DEVICES
 from guarded.state.selecting import bits_of
 from guarded.state.snapshot import FLOATS
 

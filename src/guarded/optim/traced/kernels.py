@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import updating
+from guarded.devices import LAZY_DEVICES
 from guarded.optim.traced.operators import Untraceable
 from guarded.optim.traced.recipes import Recipe
-from guarded.records.verdict import LAZY_DEVICES
 
 _WIDTH, _WIDTH_ON_A_CPU = 16, 4  # weights in one call; more would take long to compile
 _TRIAL_LENGTH = 37  # fills some vector registers, and leaves a rest

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from guarded.records.verdict import LAZY_DEVICES
+from guarded.devices import LAZY_DEVICES
 
 
 class Untraceable(Exception):

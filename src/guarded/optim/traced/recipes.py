@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import updating
+from guarded.devices import LAZY_DEVICES
 from guarded.optim.traced.operators import Effect, Meaning, Untraceable
-from guarded.records.verdict import LAZY_DEVICES
 from guarded.state.selecting import select_lazily
 
 GRADIENT = 1  # the values of a weight are itself, its gradient, its state, and then the results
