@@ -118,15 +118,17 @@ class Mixed(nn.Module):
 
 
 @contextlib.contextmanager
-def mixed(dtype=torch.float32, dynamic=()):
+def mixed(dtype=torch.float32, dynamic=(), options=()):
     model = Mixed().to(dtype)
     x = _varying(torch.empty(136, 160, dtype=dtype, requires_grad=True), *dynamic)
-    yield lambda: model(x)
+    with torch._inductor.config.patch(dict.fromkeys(options, True)):
+        yield lambda: model(x)
 
 
 # Small enough for Triton's interpreter.
 SMALL_MODELS = {
     "mixed": mixed,
     "mixed-dynamic": functools.partial(mixed, dynamic=(0,)),
+    "mixed-block-pointers": functools.partial(mixed, options=["triton.use_block_ptr"]),
     "mixed-float64": functools.partial(mixed, torch.float64),
 }

@@ -18,6 +18,7 @@ BUDGETS = {
     "llama-block-inference": (1, 0.005),
     "resnet": (2, 0.005),
     "mixed": (3, None),
+    "mixed-block-pointers": (3, None),
     "long-batch": (3, 0.005),
 }
 SLOW_BUDGETS = {

@@ -177,3 +177,16 @@ def test_in_an_inference_graph(dtype):
     assert torch.equal(function(x), x)
     x[:, 1] = 0
     assert fault_of(lambda: function(x)).op == "div"
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_read_whole"), [((5, 7, 1), True), ((5, 7, 9), False), ((5, 6, 7, 1), False)]
+)
+def test_one_block_never_gets_a_tensor_that_may_grow_large(shape, is_read_whole, monkeypatch):
+    monkeypatch.setattr(reductions, "_LAUNCH_KERNELS", ("cpu",))
+    gm = make_fx(lambda x: x.sort().values, tracing_mode="symbolic")(torch.ones(shape))
+    build_readings(gm.graph, [Request(output_nodes(gm.graph)[0])])
+    passes = gm.graph.find_nodes(op="call_function", target=torch.ops.aten.amax.default)
+    assert [reductions.IN_ONE_BLOCK in node.meta for node in passes] == (
+        [True] if is_read_whole else [False, True]
+    )

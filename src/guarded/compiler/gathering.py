@@ -30,6 +30,12 @@ from guarded.passes.reductions import IN_ONE_BLOCK
 from guarded.patching import replaced
 
 _FAR = 64  # nodes, as in Inductor
+_LONG_ROW = 2048  # likewise
+_IN_A_COMBO = {
+    # The parts share their block sizes, which only a reduction with a loop can always take.
+    "triton.persistent_reductions": False,
+    "triton.use_block_ptr": False,  # Inductor cannot write those in a combo kernel's loop
+}
 
 
 class _Gathered(ForeachKernelSchedulerNode):
@@ -67,9 +73,7 @@ def in_few_launches(added: int) -> Iterator[None]:
 
     @functools.wraps(write_combo)
     def write(backend: Any, node: Any) -> Any:
-        """The parts share their block sizes, which only a reduction with a loop can always take."""
-        is_ours = isinstance(node, _Gathered)
-        with config.patch({"triton.persistent_reductions": False} if is_ours else {}):
+        with config.patch(_IN_A_COMBO if isinstance(node, _Gathered) else {}):
             return write_combo(backend, node)
 
     with (
@@ -81,25 +85,31 @@ def in_few_launches(added: int) -> Iterator[None]:
 
 
 def _fusing_only(
-    scheduler: Any, ours: set[str], rule: Callable[[list[Any]], bool]
+    scheduler: Any, ours: set[str], rule: Callable[[list[Any], list[Any]], bool]
 ) -> contextlib.AbstractContextManager[None]:
-    """`rule` is given those of the two nodes that are ours."""
+    """`rule` is given those of the two nodes that are ours, and those that are the model's."""
     can_fuse = scheduler.can_fuse
 
     def may_fuse(first: Any, second: Any, *args: Any, **kwargs: Any) -> bool:
         probes = [node for node in (first, second) if ours.issuperset(node.get_buffer_names())]
-        return rule(probes) and bool(can_fuse(first, second, *args, **kwargs))
+        kernels = [node for node in (first, second) if node not in probes]
+        return rule(probes, kernels) and bool(can_fuse(first, second, *args, **kwargs))
 
     return replaced(scheduler, "can_fuse", may_fuse)
 
 
-def _are_of_one_kind(probes: list[Any]) -> bool:
-    return len(probes) != 1
+def _are_of_one_kind(probes: list[Any], kernels: list[Any]) -> bool:
+    return not (probes and kernels)
 
 
-def _joins_a_kernel(probes: list[Any]) -> bool:
-    """Not a reduction to one number, which would leave that kernel to one block of a GPU."""
-    return len(probes) == 1 and not (_is_plain_reduction(probes[0]) and probes[0].group[1][0] == 1)
+def _joins_a_kernel(probes: list[Any], kernels: list[Any]) -> bool:
+    """Not so that the kernel is left to one block of a GPU, or sums along another dimension."""
+    if not (probes and kernels):
+        return False
+    [probe], [kernel] = probes, kernels
+    if not _is_plain_reduction(probe):
+        return True
+    return not _has_one_result(probe) and (not kernel.is_reduction() or kernel.group == probe.group)
 
 
 def _start_far_apart(first: Any, second: Any) -> bool:
@@ -110,8 +120,10 @@ def _start_far_apart(first: Any, second: Any) -> bool:
 def _gather(scheduler: Any, nodes: list[Any], ours: set[str]) -> list[Any]:
     groups = collections.defaultdict(list)
     for node, distance in _distances_to_the_end(nodes, ours).items():
-        if _is_plain_reduction(node) and _can_wait(node, ours):
-            groups[node.get_device(), distance].append(node)
+        if _is_plain_reduction(node) and _can_wait(node, ours) and not _is_cooperative(node):
+            # Blocks that suit many short rows would starve a part with a few long ones.
+            has_long_rows = not _has_one_result(node) and _length(node) > _LONG_ROW
+            groups[node.get_device(), distance, has_long_rows].append(node)
     gathered = {}
     for members in groups.values():
         if len(members) > 1:
@@ -154,6 +166,16 @@ def _is_plain_reduction(node: Any) -> bool:
         and not (node.is_template() or node.is_split_scan())
         and V.graph.has_feature(node.get_device(), BackendFeature.FOREACH)
     )
+
+
+def _has_one_result(node: Any) -> bool:
+    return bool(node.group[1][0] == 1)
+
+
+def _is_cooperative(node: Any) -> bool:
+    """Asked to, Inductor shares a long reduction among blocks, but not in a combo kernel."""
+    is_long = _has_one_result(node) and _length(node) > SHORT
+    return is_long and config.triton.cooperative_reductions
 
 
 def _can_wait(node: Any, ours: set[str]) -> bool:

@@ -57,7 +57,9 @@ SCHEDULING = {
     "torch._inductor.config": [
         "reorder_for_locality",
         "split_reductions",
+        "triton.cooperative_reductions",
         "triton.persistent_reductions",
+        "triton.use_block_ptr",
         "unroll_reductions_threshold",
     ],
     "torch._inductor.dependencies": ["StarDep", "WeakDep"],

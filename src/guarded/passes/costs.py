@@ -11,7 +11,7 @@ from guarded.passes.operators import Form, Risk, name_of, rule_of
 from guarded.passes.values import likely_size
 
 SHORT = 2**16  # elements that one block of a GPU reads in about the time of a few launches
-_ROW = 128
+_THIN = 16  # numbers for each sample or token
 _PARTS = ("split", "split_with_sizes", "unbind", "getitem", "select", "slice")  # they share memory
 
 
@@ -22,8 +22,10 @@ def is_short(node: Node) -> bool:
     """
     sizes = node.meta["val"].shape
     fixed = [size for size in map(_fixed, sizes) if size is not None]
-    is_thin = len(fixed) == len(sizes) or math.prod(fixed) < _ROW
-    return is_thin and 0 < math.prod(map(likely_size, sizes)) <= SHORT
+    varying = len(sizes) - len(fixed)
+    is_by_token = varying == 1 or (varying == 2 and _fixed(sizes[-1]) is not None)
+    is_bounded = not varying or (is_by_token and math.prod(fixed) <= _THIN)
+    return is_bounded and 0 < math.prod(map(likely_size, sizes)) <= SHORT
 
 
 def is_made_in_a_loop(node: Node) -> bool:

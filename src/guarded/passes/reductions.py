@@ -177,7 +177,7 @@ class _ReadingBuilder(Builder):
         return self.call(aten.mul.Tensor, node, node)
 
     def _reduce(self, op: Any, node: Node, whole: bool) -> Node:
-        if whole or has_free_unbacked_symbols(node.meta["val"]):
+        if whole:
             return self._to_one(op, node, costs.SHORT)
         return self._to_one(op, self._by_rows(op, node), _MOST_ROWS)
 
@@ -230,12 +230,15 @@ def _shrink_factor(dtype: torch.dtype) -> float:
 
 
 def _is_read_whole(node: Node) -> bool:
-    """Rows serve only to fuse. A CPU gains nothing by fusing with a loop that reads the tensor."""
+    """Rows serve to fuse, and on a GPU to spread a tensor of unknown size over many blocks.
+
+    A CPU gains nothing by fusing with a loop that only reads the tensor.
+    """
     if (static_numel(node) or math.inf) <= _SMALL:
         return True
     if not _launches_kernels(node):
-        return not costs.is_made_in_a_loop(node)
-    return costs.is_short(node) or not costs.is_free(node)
+        return has_free_unbacked_symbols(node.meta["val"]) or not costs.is_made_in_a_loop(node)
+    return costs.is_short(node) or (static_numel(node) is not None and not costs.is_free(node))
 
 
 def _innermost_first(value: torch.Tensor) -> list[int]:
