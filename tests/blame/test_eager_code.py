@@ -1,6 +1,7 @@
 """Faults that are born outside the graphs."""
 
 import concurrent.futures
+import math
 import random
 
 import numpy as np
@@ -444,3 +445,11 @@ def test_a_schedule_that_counts_calls_is_set_back_for_the_second_run():
     train(call, GOOD)
     fault = fault_of(lambda: train(call, BAD))
     assert (fault.op, fault.exact, model.scale.calls) == ("div", False, 2)
+
+
+def test_an_inf_is_not_blamed_on_a_nan_in_another_registered_model():
+    guarded.register(other := nn.Linear(2, 2))
+    other.bias.data.fill_(math.nan)
+    model = compiled(nn.Linear(2, 1), rerun=False)
+    fault = fault_of(lambda: guarded.probe_loss(model(torch.ones(2)).sum() + math.inf).backward())
+    assert (fault.kind, fault.tensor) == ("inf", None)

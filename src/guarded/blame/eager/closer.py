@@ -250,8 +250,9 @@ def _taken_by(runs: Iterable[Record]) -> set[int]:
 
 
 def _bad_weight(found: Finding, weights: Iterable[tuple[str, Tensor]]) -> Finding | None:
+    """A NaN does not turn into an Inf, so a weight that holds one explains none."""
     for name, value in weights:
-        if (kind := _kind_in(value)) is not None:
+        if (kind := _kind_in(value)) is not None and (kind, found.kind) != ("nan", "inf"):
             return Finding(
                 "parameter",
                 kind,
