@@ -411,3 +411,80 @@ def test_ctrl_c_in_a_bad_step_leaves_nothing_changed(compiler, place):
         with pytest.raises(KeyboardInterrupt):
             optimizer.step()
     torch.testing.assert_close((weights, optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+
+
+def test_a_step_that_reads_its_weight_in_another_order_is_compiled_rightly():
+    def update(self, weight, state, rate, group):
+        state["mean"].copy_(weight.T)
+        weight.sub_(weight.grad.T, alpha=rate)
+
+    assert compare(variant(update=update), shapes=[(20, 20)]) == (1, [])
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_autograd_notices_the_writes_that_it_notices_in_the_bare_step(compiler, through_data):
+    def update(self, weight, state, rate, group):
+        (weight.data if through_data else weight).sub_(weight.grad, alpha=rate)
+
+    weights, _, waits = train(variant(update=update), True)
+    assert waits == 1
+    assert (weights[0]._version == 0) if through_data else (weights[0]._version > 1)
+
+
+def counts_on_the_weight(self, weight):
+    figures = vars(weight).setdefault("figures", {"count": 0})
+    figures["count"] += 1
+    return 1 / figures["count"]
+
+
+def multiplies_under_autocast(self, weight, state, rate, group):
+    with torch.autocast("cpu", torch.bfloat16):
+        weight.sub_(weight.grad @ weight.grad, alpha=rate)
+
+
+def keeps_the_gradient(self, weight, state, rate, group):
+    if "last" not in state:
+        state["last"] = weight.grad.detach()
+        weight.kept = weight.grad
+    weight.sub_(state["last"].add_(weight.grad), alpha=rate)
+
+
+def into_the_kept_gradient(step, optimizer, weights):
+    if step:
+        weights[0].grad = weights[0].kept.copy_(weights[0].grad)
+
+
+@pytest.mark.parametrize(
+    ("methods", "between", "reason"),
+    [
+        ({"rate": counts_on_the_weight}, None, "changes Python state"),
+        ({"update": multiplies_under_autocast}, None, "under autocast"),
+        ({"update": keeps_the_gradient}, into_the_kept_gradient, "in the memory of"),
+    ],
+)
+def test_what_a_rehearsal_would_get_wrong_makes_the_step_wait(compiler, methods, between, reason):
+    _, (message,) = compare(variant(**methods), shapes=[(4, 4)], between=between)
+    assert reason in message
+
+
+def test_a_weight_that_keeps_growing_ends_in_waiting(compiler):
+    def between(step, optimizer, weights):
+        weights[0].grad = None
+        weights[0].data = torch.ones(step + 2, 2)
+        weights[0].grad = torch.ones(step + 2, 2)
+
+    def normalised(self):
+        weight = self.param_groups[0]["params"][0]
+        weight.data.sub_(weight.grad / weight.data.norm(), alpha=0.1)
+
+    _, (message,) = compare(variant(step=normalised), shapes=[(2, 2)], between=between, steps=14)
+    assert "keep changing" in message
+    assert compiler.call_count == 7
+
+
+def test_state_that_is_cleared_is_made_again_and_the_step_stays_compiled(compiler):
+    def between(step, optimizer, _):
+        if step == 2:
+            optimizer.state.clear()
+
+    assert compare(Lion, between=between) == (2, [])

@@ -35,6 +35,8 @@ _SETTINGS = {
     "size_asserts": False,  # the caller has chosen this code by the sizes
     "cpp.dynamic_threads": True,
 }
+# Before 2.13, Inductor may fuse the write of a tensor with a loop that reads it in another order.
+_FOR_ANY_LAYOUT = {"max_fusion_size": 1} if torch.__version__ < "2.13" else {}
 
 
 def computed_now(tensors: list[Tensor]) -> list[Tensor]:
@@ -84,6 +86,8 @@ def compiled(
         torch.inference_mode(False),
         torch.no_grad(),
         tracing(TracingContext(mode)),
+        # It cannot make a key for this graph. Inductor's own cache still holds the code.
+        torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         for group in (fixed, *groups):
             if any(shape is None for shape, *_ in group):
@@ -96,5 +100,6 @@ def compiled(
                     size = lengths[-1:] if shape is None else shape
                     tensors.append(torch.empty_strided(size, stride, dtype=dtype, device=device))
         graph = make_fx(with_lengths, tracing_mode="symbolic")(*lengths, *tensors)
-        run: Any = compile_fx(graph, [*lengths, *tensors], config_patches=_SETTINGS)
+        settings = _SETTINGS if lengths else {**_SETTINGS, **_FOR_ANY_LAYOUT}
+        run: Any = compile_fx(graph, [*lengths, *tensors], config_patches=settings)
     return lambda *given: run(*[given[place].shape[0] for place in measured], *given)

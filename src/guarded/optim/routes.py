@@ -46,8 +46,9 @@ class Router:
         # By id of a parameter: its step count, its gradient's form, and the route that they fit.
         self.fitted: dict[int, tuple[object, object, Route]] = {}
         self.fits = 0  # how often a parameter's state has been found new
-        # Of an optimizer from elsewhere: the ids of the parameters that its own step has seen.
-        self.stepped: set[int] = set()
+        # Of an optimizer from elsewhere: by id of each parameter that its own step has seen,
+        # whether that left it any state.
+        self.stepped: dict[int, bool] = {}
         # Why its step cannot be traced, once that is known.
         self.refusal = None if self.is_torchs else python_state.obstacle(optimizer)
         self._masked: set[int] = set()
@@ -90,7 +91,10 @@ class Router:
                 if is_tiny and (eps == 0 or parameter.dtype is torch.float16):
                     return Route.CHECK
                 state = states.get(id(parameter)) if has_state else None
-                is_new = has_state and not state if self.is_torchs else id(parameter) not in stepped
+                if self.is_torchs:
+                    is_new = has_state and not state
+                else:
+                    is_new = stepped.get(id(parameter)) != bool(state)
                 if gradient.layout is not torch.strided or parameter.is_cpu != on_cpu:
                     fit = Route.WAIT
                 elif is_new:

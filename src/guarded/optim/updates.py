@@ -93,7 +93,7 @@ class Updater:
 
     def note_new_state(self, weights: Sequence[Tensor], flag: Tensor) -> None:
         """Get ready for the next step now, since a capture allows no copy and no compilation."""
-        self.router.stepped.update(map(id, weights))
+        self.router.stepped.update({id(w): bool(self.optimizer.state.get(w)) for w in weights})
         self.router.find_masks()
         if flag.device.type not in STREAM_DEVICES or not self.router.is_torchs:
             return

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,6 +14,7 @@ from guarded.optim.traced.operators import Untraceable
 from guarded.optim.traced.recipes import Recipe
 
 _WIDTH, _WIDTH_ON_A_CPU = 16, 4  # weights in one call; more would take long to compile
+_LARGEST_TRIAL = 2**22  # elements
 _TRIAL_LENGTH = 37  # fills some vector registers, and leaves a rest
 
 
@@ -42,8 +44,14 @@ def kernel_for(recipe: Recipe) -> Kernel:
     controls = [((), (), torch.bool), ((), (), torch.float64), row]
     function = updating.compiled(recipe.apply, controls, [recipe.forms] * width, device)
     with torch.inference_mode(False), torch.no_grad():
-        filler = _tried(function, recipe, width) if recipe.is_flat else []
-    return Kernel(recipe, function, recipe.is_flat, width, filler)
+        tried = _tried(function, recipe, width) if _can_be_tried(recipe) else []
+    return Kernel(recipe, function, recipe.is_flat, width, tried if recipe.is_flat else [])
+
+
+def _can_be_tried(recipe: Recipe) -> bool:
+    """Fixed shapes need copies of their full size, and products in half precision drift apart."""
+    shape = recipe.forms[0].shape
+    return shape is None or (math.prod(shape) <= _LARGEST_TRIAL and not recipe.is_narrow)
 
 
 def padded(numbers: int) -> int:
@@ -63,8 +71,15 @@ def _tried(function: Callable[..., object], recipe: Recipe, width: int) -> list[
         return values.to(recipe.device, dtype)
 
     numbers = drawn((), torch.float64), drawn((padded(recipe.numbers),), torch.float64)
-    first = [drawn((_TRIAL_LENGTH,) if f.shape is None else (), f.dtype) for f in recipe.forms]
-    tensors = [tensor.clone() for tensor in first * width]
+    values = [
+        drawn((_TRIAL_LENGTH,) if f.shape is None else f.shape, f.dtype) for f in recipe.forms
+    ]
+
+    def laid_out() -> list[Tensor]:
+        pairs = zip(values, recipe.forms, strict=True)
+        return [value.new_empty_strided(value.shape, f.stride).copy_(value) for value, f in pairs]
+
+    first, tensors = laid_out(), [tensor for _ in range(width) for tensor in laid_out()]
     for skip, tolerance in ((True, 0), (False, 3e-2 if recipe.is_narrow else 1e-3)):
         controls = torch.tensor(skip, device=recipe.device), *numbers
         function(*controls, *tensors)

@@ -30,6 +30,7 @@ class PythonState:
     def __init__(self, optimizer: Optimizer, is_as_built: bool = False) -> None:
         """One of torch's, if it `is_as_built`, is known to write to nothing but its state."""
         self._kind, self._seen = type(optimizer), set[object]()
+        self._is_as_built = is_as_built
         self._kept: list[tuple[Any, Callable[[Any], list[Any]], list[Any]]] = []
         for state in optimizer.state.values():  # the most numerous, and mostly plain tensors
             if type(state) is dict and {Tensor}.issuperset(map(type, state.values())):
@@ -67,7 +68,8 @@ class PythonState:
         parts: Iterable[Any] = ()
         if isinstance(value, Tensor):
             if isinstance(value, torch.nn.Parameter):
-                self._keep(vars(value), _items)
+                attributes = self._keep(vars(value), _items)
+                parts = [] if self._is_as_built else filter(_is_container, attributes)
         elif isinstance(value, _CONSTANTS):
             return
         elif isinstance(value, dict):
@@ -161,6 +163,10 @@ def _is_stateless(value: Any) -> bool:
     if isinstance(value, types.BuiltinFunctionType):  # a method, as `random.random`, has no module
         return _package(value.__module__) in _STATELESS
     return type(value).__module__ == "typing"
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, dict | list | set)
 
 
 def _items(table: Any) -> list[Any]:

@@ -29,7 +29,7 @@ from guarded.optim.traced.recipes import (
 
 _MOST_RECIPES = 8  # for one form of weight; past it, some constant changes from step to step
 _LONGEST_FLAT = 2**31 - 2**20  # a kernel for any length counts in 32 bits
-_GRAD = operators.getter_of("grad")
+_GRAD, _DATA = operators.getter_of("grad"), operators.getter_of("data")
 _CAPTURABLE = torch.device("cuda")
 
 
@@ -64,6 +64,10 @@ def is_laid_out_alike(tensor: Tensor, weight: Tensor) -> bool:
             return False
         filled *= max(size, 1)
     return True
+
+
+def _is_autocast(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 @dataclasses.dataclass(eq=False)
@@ -130,6 +134,7 @@ class Weight:
     tensors: list[Tensor]  # itself, its gradient and its state
     trace: Trace
     numbers: list[Any] = dataclasses.field(default_factory=list)  # or 0-dim tensors on its device
+    is_written_openly: bool = False  # and not only through `.data`, which autograd does not notice
 
 
 class Rehearsal(TorchFunctionMode):
@@ -184,6 +189,10 @@ class Rehearsal(TorchFunctionMode):
         known = self._values.get(id(args[0])) if args else None
         if func == _GRAD:
             return self._gradients[id(args[0])] if known else func(*args)
+        if func == _DATA and known and args[0] is known[0].tensors[0]:
+            data = func(*args)
+            self._values[id(data)] = known[0], 0, data
+            return data
         if func in operators.SAME_MEMORY:
             return args[0]
         if func in operators.OF_THE_DEVICE:
@@ -252,6 +261,9 @@ class Rehearsal(TorchFunctionMode):
             return None
         if has_others and not takes_numbers:
             raise Untraceable("it computes with tensors that belong to no weight")
+        if meaning.effect is Effect.OTHER and _is_autocast(weight.trace.tree.device):
+            raise Untraceable("it runs under autocast")
+        weight.is_written_openly |= meaning.in_place and args[0] is weight.tensors[0]
         trace, key = weight.trace, (meaning.function, meaning.in_place, *kwargs, *marks)
         if (longer := trace.longer.get(key)) is None:
             longer = trace.longer[key] = trace.then(meaning, tuple(kwargs), marks)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guarded.compiler import private, updating
+from guarded.devices import LAZY_DEVICES
 from guarded.optim import sharing
 from guarded.optim.traced import kernels
 from guarded.optim.traced.kernels import Kernel
@@ -19,6 +20,7 @@ from guarded.optim.traced.rehearsal import Rehearsal, Trace, Tree, Weight
 from guarded.passes.readings import stored
 from guarded.runtime import capture
 
+_SPARE_SHAPES = 4
 _PLAIN = {Tensor, nn.Parameter}
 _COUNTS = ("step", "mu_product", "eta", "mu")  # in the state of torch's optimizers
 _BRANCH_ON_COUNTS = ("ASGD", "RAdam", "Rprop")  # unless capturable=True
@@ -34,20 +36,28 @@ class StepTracer:
         self._optimizer, self._kind = optimizer, kind
         self._trees: dict[tuple[Any, ...], Tree] = {}
         self._kernels: dict[Trace, Kernel] = {}
+        self._shapes = 0  # how many of those were compiled for one shape alone
         self._rows: dict[torch.device, tuple[list[Any], list[Tensor]]] = {}
 
     def rehearse(self, captured: bool) -> Work:
         """Changes nothing, even if it raises. Then only the optimizer itself can take the step."""
         found: dict[tuple[int, tuple[Any, ...]], tuple[Any, ...]] = {}
         addresses = []
-        for weight, lead in self._traced_weights():
+        for weight, lead in (traced := self._traced_weights()):
             tensors, numbers = weight.tensors, tuple(lead.numbers)
+            if not lead.is_written_openly:
+                tensors = [tensors[0].data, *tensors[1:]]
             if not _PLAIN.issuperset(map(type, tensors)):
                 tensors = _shards(tensors, lead.trace.recipe)
             if (kernel := self._kernels.get(lead.trace)) is None:
                 if captured:
                     raise Untraceable("it has not been compiled for these weights and options yet")
                 kernel = self._kernels[lead.trace] = self._compile(lead.trace.recipe)
+                self._shapes += not kernel.is_flat
+                if self._shapes > _SPARE_SHAPES + 2 * len(traced):
+                    raise Untraceable("the shapes of its weights keep changing")
+            if self._kind is None and _share_memory(tensors):
+                raise Untraceable("its state lies in the memory of a weight or a gradient")
             if kernel.width > 1 and tensors[0].numel():
                 addresses.append(tensors[0].data_ptr())
             found.setdefault((id(kernel), numbers), (kernel, numbers, []))[2].append(tensors)
@@ -156,6 +166,13 @@ class StepTracer:
                 group["betas"] = [float(b) if getattr(b, "is_cpu", False) else b for b in betas]
         state = {p: states.get(id(p), {}) for some in parameters for p in some}
         return private.twin_of(self._optimizer, groups, {"state": state})
+
+
+def _share_memory(tensors: list[Tensor]) -> bool:
+    if tensors[0].device.type in LAZY_DEVICES:
+        return False
+    addresses = [tensor.data_ptr() for tensor in tensors if tensor.numel()]
+    return len(set(addresses)) < len(addresses)
 
 
 def _shards(tensors: list[Any], recipe: Recipe) -> list[Tensor]:
