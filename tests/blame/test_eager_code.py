@@ -452,4 +452,4 @@ def test_an_inf_is_not_blamed_on_a_nan_in_another_registered_model():
     other.bias.data.fill_(math.nan)
     model = compiled(nn.Linear(2, 1), rerun=False)
     fault = fault_of(lambda: guarded.probe_loss(model(torch.ones(2)).sum() + math.inf).backward())
-    assert (fault.kind, fault.tensor) == ("inf", None)
+    assert (fault.kind, fault.tensor) == ("inf", "loss")

@@ -488,3 +488,15 @@ def test_state_that_is_cleared_is_made_again_and_the_step_stays_compiled(compile
             optimizer.state.clear()
 
     assert compare(Lion, between=between) == (2, [])
+
+
+def test_code_that_was_compiled_with_one_thread_is_right_with_several():
+    def between(step, *_):
+        torch.set_num_threads(1 if step < 2 else 4)
+
+    before = torch.get_num_threads()
+    try:
+        make = functools.partial(optim.RMSprop, maximize=True)
+        assert compare(make, between=between, steps=40) == (1, [])
+    finally:
+        torch.set_num_threads(before)

@@ -4,6 +4,7 @@ Dynamo is left out: the caller knows what the function depends on, and the user'
 and limit of recompilations stay their own.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +34,9 @@ _SETTINGS = {
     # Inductor counts the buffers that it then removes, and would split a launch too early.
     "combo_kernel_max_num_args": 600,
     "size_asserts": False,  # the caller has chosen this code by the sizes
+    # The number of threads may change. Code that is written for one would let each add to a count.
     "cpp.dynamic_threads": True,
+    "cpp.threads": max(2, os.cpu_count() or 1),
 }
 # Before 2.13, Inductor may fuse the write of a tensor with a loop that reads it in another order.
 _FOR_ANY_LAYOUT = {"max_fusion_size": 1} if torch.__version__ < "2.13" else {}
