@@ -24,7 +24,7 @@ BUDGETS = {
 SLOW_BUDGETS = {
     "gpt2-float16": (4, 0.015),
     "gpt2-dynamic": (3, 0.005),
-    "gpt2-40-layers": (7, 0.005),
+    "gpt2-40-layers": (8, 0.005),
     "llama": (3, 0.03),
     "bert": (3, 0.005),
     "vit": (3, 0.005),

@@ -59,7 +59,9 @@ def in_few_launches(added: int) -> Iterator[None]:
     @functools.wraps(fuse_nodes)
     def fuse(scheduler: Any, nodes: list[Any]) -> list[Any]:
         ours = serving_only(added, scheduler.name_to_buf)
-        if not ours or getattr(scheduler, "_multi_stream_nodes", False):
+        # On a CPU, a loop nest that Inductor has fused takes in no further reduction.
+        is_for_a_gpu = any(map(_can_be_gathered, nodes))
+        if not (ours and is_for_a_gpu) or getattr(scheduler, "_multi_stream_nodes", False):
             return fuse_nodes(scheduler, nodes)
         # The model's kernels come first, or a probe could draw an operator out of one of them.
         with _fusing_only(scheduler, ours, _are_of_one_kind):
@@ -107,7 +109,7 @@ def _joins_a_kernel(probes: list[Any], kernels: list[Any]) -> bool:
     if not (probes and kernels):
         return False
     [probe], [kernel] = probes, kernels
-    if not _is_plain_reduction(probe):
+    if not _can_be_gathered(probe):
         return True
     return not _has_one_result(probe) and (not kernel.is_reduction() or kernel.group == probe.group)
 
@@ -120,7 +122,7 @@ def _start_far_apart(first: Any, second: Any) -> bool:
 def _gather(scheduler: Any, nodes: list[Any], ours: set[str]) -> list[Any]:
     groups = collections.defaultdict(list)
     for node, distance in _distances_to_the_end(nodes, ours).items():
-        if _is_plain_reduction(node) and _can_wait(node, ours) and not _is_cooperative(node):
+        if _can_be_gathered(node) and _can_wait(node, ours) and not _is_cooperative(node):
             # Blocks that suit many short rows would starve a part with a few long ones.
             has_long_rows = not _has_one_result(node) and _length(node) > _LONG_ROW
             groups[node.get_device(), distance, has_long_rows].append(node)
@@ -159,7 +161,7 @@ def _distances_to_the_end(nodes: list[Any], ours: set[str]) -> dict[Any, int]:
     return distances
 
 
-def _is_plain_reduction(node: Any) -> bool:
+def _can_be_gathered(node: Any) -> bool:
     return (
         type(node) in (SchedulerNode, FusedSchedulerNode)
         and node.is_reduction()
