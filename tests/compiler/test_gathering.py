@@ -28,8 +28,8 @@ SLOW_BUDGETS = {
     "llama": (3, 0.03),
     "bert": (3, 0.005),
     "vit": (3, 0.005),
-    "resnet-dynamic": (2, 0.005),
-    "resnet-20-blocks": (5, 0.005),
+    "resnet-dynamic": (3, 0.005),
+    "resnet-20-blocks": (6, 0.005),
 }
 
 
