@@ -105,8 +105,9 @@ VARIANTS = {
 
 
 def applies(name: str, workload: Workload, job: Job) -> bool:
-    if name == "nan_asserts":  # its reads cannot be captured in a CUDA graph
-        return job.inner == "inductor" and job.mode is None
+    if name == "nan_asserts":
+        # Its reads cannot be captured in a CUDA graph, and it raises on the -inf of Llama's mask.
+        return job.inner == "inductor" and job.mode is None and job.workload != "llama"
     if name in ("ends", "ops") and job.mode:  # each CUDA graph keeps a pool of its step's size
         return False
     if name == "anomaly" and not workload.model.training:
