@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from guarded.compiler import frames, private
 from guarded.optim import updates
+from guarded.optim.clearing import Clearing
 from guarded.optim.decisions import Decision
 from guarded.optim.ledger import Ledger
 from guarded.optim.routes import Route
@@ -50,7 +51,7 @@ class Stepper:
             is_foreign and "closure" in inspect.signature(optimizer.step).parameters
         )
         self._evaluates_first = False  # it has been seen to call a closure once, before all else
-        self._clears_gradients = False  # in its own step, so a skipped one must too
+        self._clearing = Clearing(optimizer, self.updaters, self.ledger.holdings)
         self._steps, self.is_new = 0, True
         self._had_graphs, self._forward = False, -1
         self._waits = 0  # for the sake of the models' state
@@ -161,8 +162,7 @@ class Stepper:
                 self._own_up_to_waiting(decision, self.updaters[routes.index(dearest)], dearest)
             outcome, skip = decision.outcome(), None
             if outcome.skip:
-                if self._clears_gradients:
-                    self.optimizer.zero_grad()
+                self._clearing.after_a_skip()
                 self._end_state(decision, is_skipped=True, is_known=True)
                 return
             if outcome.over == 1 and decision.scaling.in_gradients is None:
@@ -179,8 +179,8 @@ class Stepper:
             hooked(self.optimizer)
         else:
             self._take(decision, routes, divisor, skip)
-        if skip is None and decision.parameters and self.ledger.holdings.partitions is None:
-            self._clears_gradients = decision.parameters[0].grad is None
+        if skip is None:
+            self._clearing.after_a_step(decision)
         self._end_state(decision, is_skipped=False, is_known=skip is None)
 
     def _waits_for_state(self, decision: Decision) -> bool:
@@ -237,8 +237,8 @@ class Stepper:
     def _waited_verdict(self, decision: Decision, updater: Updater) -> bool:
         """Whether the step is skipped, for an optimizer whose tracing has just failed."""
         self._own_up_to_waiting(decision, updater, Route.WAIT)
-        if (is_skipped := bool(decision.outcome().skip)) and self._clears_gradients:
-            self.optimizer.zero_grad()
+        if is_skipped := bool(decision.outcome().skip):
+            self._clearing.after_a_skip()
         return is_skipped
 
     def _take_and_check(self, decision: Decision, routes: list[Route]) -> None:
