@@ -6,12 +6,12 @@ import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from guarded.fault import Fault, places_of, short_path
 
 FORMAT = "guarded.runlog"
-VERSION = 2
+VERSION = 3
 
 _MOST_SOURCES = 5
 
@@ -35,15 +35,37 @@ def modules(names: Sequence[str]) -> str:
     return _line(type="modules", names=list(names))
 
 
+class Pace(NamedTuple):
+    """What the host knows of a step when it takes it."""
+
+    time: float  # since the epoch
+    lr: float | None  # of the first group, as the user has set it
+    rate_factor: float = 1.0
+    is_test: bool = False  # of a rewind, so it updates nothing
+
+
 def step(
-    number: int, loss: float | None, norm: float, clip: float, skipped: bool, norms: Sequence[float]
+    number: int,
+    loss: float | None,
+    norm: float,
+    clip: float,
+    skipped: bool,
+    norms: Sequence[float],
+    pace: Pace | None = None,
 ) -> str:
     by_module = ",".join([_number(value, ".4g") for value in norms])
     return (
         f'{{"type":"step","step":{number},"loss":{_number(loss)},"norm":{_number(norm)},'
         f'"clip":{_number(clip)},"skipped":{"true" if skipped else "false"},'
-        f'"norms":[{by_module}]}}\n'
+        f'{"" if pace is None else _fields_of(pace)}"norms":[{by_module}]}}\n'
     )
+
+
+def _fields_of(pace: Pace) -> str:
+    text = f'"time":{pace.time:.3f},"lr":{_number(pace.lr, ".6g")},'
+    if pace.rate_factor != 1:
+        text += f'"rate_factor":{_number(pace.rate_factor)},'
+    return text + '"test":true,' if pace.is_test else text
 
 
 def fault(fault: Fault) -> str:
@@ -67,6 +89,10 @@ def health(number: int, figures: Mapping[tuple[str, str], float]) -> str:
 def alert(fields: Mapping[str, Any], report: str, rank: int) -> str:
     value = fields["value"] if math.isfinite(fields["value"]) else "Infinity"
     return _line(type="alert", alert={**fields, "value": value}, report=report, rank=rank)
+
+
+def rewind(fields: Mapping[str, Any], report: str, rank: int) -> str:
+    return _line(type="rewind", rewind=dict(fields), report=report, rank=rank)
 
 
 def lost(count: int) -> str:

@@ -76,9 +76,10 @@ class RunLog:
         skipped: bool,
         modules: tuple[str, ...],
         norms: Sequence[float],
+        pace: lines.Pace | None = None,
     ) -> None:
         terminating.listen()  # the script may have set a handler since
-        line = partial(lines.step, step, loss, norm, clip, skipped, tuple(norms))
+        line = partial(lines.step, step, loss, norm, clip, skipped, tuple(norms), pace)
         _writer.put(_Queued(self, line, modules))
 
     def health(self, step: int, figures: Mapping[tuple[str, str], float]) -> None:
@@ -89,6 +90,9 @@ class RunLog:
 
     def alert(self, fields: Mapping[str, Any], report: str) -> None:
         _writer.put(_Queued(self, partial(lines.alert, fields, report, self._rank)), urgent=True)
+
+    def rewind(self, fields: Mapping[str, Any], report: str) -> None:
+        _writer.put(_Queued(self, partial(lines.rewind, fields, report, self._rank)), urgent=True)
 
     def flush(self) -> None:
         """Wait until everything so far is in the file."""
