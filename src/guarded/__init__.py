@@ -15,6 +15,7 @@ from guarded.measuring.benchmark import benchmark
 from guarded.optim.clipping import clip_grad_norm_, grad_norm
 from guarded.optim.losses import probe_loss
 from guarded.optim.protection import protect
+from guarded.optim.rewinding.options import Rewind
 from guarded.optim.scalars import as_scalar
 from guarded.optim.spikes import Spikes
 from guarded.runtime.control import check, coverage, poll, reset
@@ -24,6 +25,7 @@ __all__ = [
     "Alert",
     "Fault",
     "NonFiniteError",
+    "Rewind",
     "Spikes",
     "as_scalar",
     "backend",

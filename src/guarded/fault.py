@@ -6,6 +6,7 @@ import linecache
 import math
 import operator
 import os
+from collections.abc import Iterable
 from typing import Any, Literal
 
 Phase = Literal["input", "parameter", "forward", "backward", "optimizer", "outside"]
@@ -75,11 +76,7 @@ class Fault:
             rows.append(("source", self._source(self.file, self.line)))
         if self.samples:
             rows.append(("samples", self._samples()))
-        lines, previous = [self._headline()], None
-        for label, text in (*rows, *self.details):
-            lines.append(f"  {'' if label == previous else label:<8} {text}")
-            previous = label
-        return "\n".join(lines)
+        return as_report(self._headline(), (*rows, *self.details))
 
     def _source(self, file: str, line: int) -> str:
         kept = [text for *place, text in self.source_lines if place == [file, line]]
@@ -127,6 +124,14 @@ class NonFiniteError(RuntimeError):
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault)
         self.fault = fault
+
+
+def as_report(headline: str, rows: Iterable[tuple[str, str]]) -> str:
+    lines, previous = [headline], None
+    for label, text in rows:
+        lines.append(f"  {'' if label == previous else label:<8} {text}")
+        previous = label
+    return "\n".join(lines)
 
 
 def kind_of(reading: float) -> Kind:

@@ -50,7 +50,7 @@ class _Adopted:
     def __init__(self, original: Optimizer, protected: ProtectedOptimizer) -> None:
         self.original, self.protected = weakref.ref(original), protected
         self.stepper = stepper_of(protected)
-        self.stepper.ledger.losses_are_divided = True
+        self.stepper.ledger.monitor.losses_are_divided = True
         methods = (inspect.unwrap(getattr(type(original), name)) for name in _STATE_METHODS)
         # A key of ours in the state_dict is safe only if torch's own code reads that.
         self.keeps_counts = {method.__module__ for method in methods} == {Optimizer.__module__}

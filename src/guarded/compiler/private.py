@@ -115,6 +115,17 @@ def has_step_hooks(optimizer: Any) -> bool:
     return bool(own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"))
 
 
+def add_innermost_step_hooks(optimizer: Any, before: Any, after: Any) -> tuple[Any, Any]:
+    """No other hook runs between these and the step. Returns their handles."""
+    handles = optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)
+    optimizer._optimizer_step_post_hooks.move_to_end(handles[1].id, last=False)
+    return handles
+
+
+def loss_scale_of(scaler: Any) -> Tensor | None:
+    return getattr(scaler, "_scale", None)
+
+
 def is_hook_table(name: str) -> bool:
     """Of an optimizer's attributes."""
     return name.startswith("_optimizer_") and name.endswith("_hooks")

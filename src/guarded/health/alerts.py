@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from guarded.fault import as_report
 from guarded.passes.gauges import Measure
 
-SKIP_RATE = "skip_rate"  # the measure of an alert about the whole run
+SKIP_RATE, LOSS = "skip_rate", "loss"  # the measures of alerts about the whole run
 
 _STRETCHES = (16, 8, 4, 2)  # a trend is a rise over three stretches of so many values
 _ABOVE_NOISE = 5.0  # standard errors of that rise
@@ -25,7 +26,8 @@ class Alert:
     """A module's numbers are on their way to a fault. `str(alert)` is the report.
 
     `value` is what `metrics()` gave for that `measure` and `module` at that `step`. The measure
-    "skip_rate" is of the whole run: the share of its last 100 steps that were skipped.
+    "skip_rate" is of the whole run: the share of its last 100 steps that were skipped. So is
+    "loss": the median of the last 16 losses, with the module whose figures moved first.
 
     >>> print(guarded.Alert("head", "headroom", step=120, value=8.0))
     `head` is drifting towards a limit: its headroom is 8, step 120
@@ -46,7 +48,9 @@ class Alert:
         )
         if self.measure == SKIP_RATE:
             headline = f"Most steps are skipped: {self.value:.0%} of the latest, step {self.step}"
-        return "\n".join([headline, *(f"  {label:<8} {text}" for label, text in self.details)])
+        elif self.measure == LOSS:
+            headline = f"The loss has risen to {self.value:.4g} and stays there, step {self.step}"
+        return as_report(headline, self.details)
 
 
 def quoted(module: str) -> str:

@@ -5,7 +5,7 @@ import dataclasses
 import linecache
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch.fx import Node
@@ -20,6 +20,7 @@ from guarded.records.record import Record
 log = logging.getLogger("guarded")
 
 _MOST_ALERTS = 256
+_SAMPLES_KEPT = 8
 _NOTABLE = 1.2  # between samples, a figure is logged when it has moved by this factor
 
 Name = tuple[str, str]  # the measure and the module
@@ -49,7 +50,7 @@ class Figures:
     def __init__(self) -> None:
         self.alerts: collections.deque[Alert] = collections.deque(maxlen=_MOST_ALERTS)
         self._dials: dict[tuple[Name, torch.dtype], Dial] = {}  # in the order of the forward
-        self._plain: dict[Name, tuple[int, float]] = {}  # step and value of those with no limit
+        self._plain: dict[Name, list[tuple[int, float]]] = {}  # the last of those with no limit
         self._alerted: set[Name] = set()
 
     def restart(self) -> None:
@@ -86,7 +87,14 @@ class Figures:
         return self._dials[key]
 
     def note(self, step: int, figures: dict[Name, float]) -> None:
-        self._plain.update((name, (step, value)) for name, value in figures.items())
+        for name, value in figures.items():
+            self._plain[name] = [*self._plain.get(name, [])[1 - _SAMPLES_KEPT :], (step, value)]
+
+    def histories(self) -> dict[Name, Sequence[tuple[int, float]]]:
+        """The recent values of the figures that grow in a run that diverges."""
+        dials = (dial for dial in self._dials.values() if not dial.is_headroom)
+        sizes = {name: values for name, values in self._plain.items() if name[0] == "weight_norm"}
+        return {**sizes, **{dial.name: list(dial.series.recent) for dial in dials}}
 
     def turn(self, step: int, values: dict[Dial, float]) -> list[Alert]:
         """Take the finite values of a step. Returns the alerts that they give."""
@@ -105,7 +113,9 @@ class Figures:
 
     def newest(self, since: int) -> dict[Name, float]:
         """The figures from that step or later."""
-        found = {name: value for name, (step, value) in self._plain.items() if step >= since}
+        found = {
+            name: values[-1][1] for name, values in self._plain.items() if values[-1][0] >= since
+        }
         dials = [d for d in self._dials.values() if d.series.recent]
         return found | _worst(d for d in dials if d.series.recent[-1][0] >= since)
 

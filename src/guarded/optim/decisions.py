@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.devices import LAZY_DEVICES, moved, widest_dtype
+from guarded.files.runlog.lines import Pace
 from guarded.optim import hazards, layouts, resuming, rule, sharing, spikes
 from guarded.optim.arguments import EagerCalls, Seen
 from guarded.optim.batches import Batches
@@ -32,6 +33,7 @@ from guarded.state.slots import Slot
 from guarded.state.snapshot import Overwritten, Snapshot, Spoilt
 
 _GRAD, _DTYPE = operator.attrgetter("grad"), operator.attrgetter("dtype")
+_NO_PACE = Pace(0.0, None)
 
 
 class Outcome(NamedTuple):
@@ -52,6 +54,13 @@ class Outcome(NamedTuple):
         return 1 / self.over if math.isfinite(self.norm) else 1.0
 
 
+class Notes(NamedTuple):
+    """What rewinding adds to a step."""
+
+    vectors: Sequence[Tensor] = ()
+    is_test: Tensor | None = None
+
+
 @dataclasses.dataclass
 class Decision:
     ruling: Ruling
@@ -70,7 +79,11 @@ class Decision:
     ranks: slice  # of the row: the size of each rank's own gradients, if the rule has asked
     spoilt: list[Spoilt[Slot]]
     eager_calls: list[Seen]
+    has_rate: bool  # after the norms, since the learning rate is a tensor on the device
+    tickets_at: int  # after the notes
     overwritten: Overwritten | None = None
+    pace: Pace = _NO_PACE  # whole only once the row has been read
+    loss: float | None = None  # on this rank, from then on
 
     @property
     def entries(self) -> list[Entry]:
@@ -86,8 +99,15 @@ class Decision:
     def norms(self) -> list[float]:
         return self.verdict.values()[self.norms_at : self.norms_at + len(self.parameters)]
 
+    def rate(self) -> float:
+        return self.verdict.values()[self.norms_at + len(self.parameters)]
+
+    def notes(self) -> list[float]:
+        start = self.norms_at + len(self.parameters) + self.has_rate
+        return self.verdict.values()[start : self.tickets_at]
+
     def tickets(self) -> list[float]:
-        return self.verdict.values()[self.norms_at + len(self.parameters) : self.ranks.start]
+        return self.verdict.values()[self.tickets_at : self.ranks.start]
 
     def spike_figures(self) -> list[float]:
         return self.verdict.values()[-len(spikes.FIGURES) :]
@@ -103,7 +123,7 @@ class Decider:
         self._holdings, self._members = holdings, members
         self._norm_limit: float | None = None
         self._laid_out: list[Tensor] | None = None
-        self._layout: layouts.Layout | None = None
+        self.layout: layouts.Layout | None = None
         self._tables, self._shared_tables = Tables(shared=False), Tables(shared=True)
         self._in_place = False  # a CUDA graph holds the addresses of the tensors below
         self._stream: Any = None  # of the last step, unless that was captured
@@ -158,11 +178,12 @@ class Decider:
         if decision.ruling.history is not None:
             self._keep(decision.ruling.history)
 
-    def device_stats(self) -> tuple[Tensor, ...]:
+    def device_stats(self, rewinds: int) -> tuple[Tensor, ...]:
         head = self.head[:HEAD].clone()
         over, norm = head[COUNTED], head[COUNTED + 1]
         counts = (head[flag].long() for flag in (Flag.STEPS, Flag.SKIPPED, Flag.IN_A_ROW))
-        return norm, over.reciprocal().masked_fill(is_non_finite(norm), 1), *counts
+        clip = over.reciprocal().masked_fill(is_non_finite(norm), 1)
+        return norm, clip, *counts, head.new_full((), rewinds, dtype=torch.long)
 
     def decide(
         self,
@@ -173,21 +194,23 @@ class Decider:
         state: Snapshot[Slot],
         clipped_by: Tensor | None = None,
         may_be_a_spike: bool = True,
+        rate: object = None,
+        notes_for: Callable[[list[Entry], torch.device, bool], Notes] | None = None,
     ) -> Decision:
         parameters = self._holdings.refresh()
         if parameters is not self._laid_out:
             remember_rank()
-            self._layout = layouts.find_layout(
+            self.layout = layouts.find_layout(
                 parameters, settings.process_group, settings.model, settings.replicated
             )
             self._laid_out, self._tables = parameters, Tables(shared=False)
-            group = self._layout.group if self._layout and self._spike_rule else None
+            group = self.layout.group if self.layout and self._spike_rule else None
             place = None if group is None else (dist.get_rank(group), group.size())
             self._shared_tables = Tables(shared=True, place=place)
             self._norm_limit = (
                 hazards.norm_limit(self._members) if settings.norm_type >= 1 else None
             )
-        layout, device = self._layout, norms.main_device(parameters)
+        layout, device = self.layout, norms.main_device(parameters)
         if joins := layout is not None and layout.joins():
             layout = None
         if layout is not None:
@@ -236,6 +259,11 @@ class Decider:
                 held = dict(zip(map(id, judged), terms.copies or itertools.repeat(1), strict=False))
                 square = resuming.usual_square(self._members, held, self._resumed_at, device)
                 terms, self._resumed_at = terms._replace(usual_square=square), None
+        if isinstance(rate, Tensor) and not rate.is_cpu and device.type not in LAZY_DEVICES:
+            terms = terms._replace(rate=[moved(rate.detach().view(1), device, each.dtype)])
+        if notes_for is not None and not joins:
+            notes = notes_for(entries, device, layout is not None)
+            terms = terms._replace(notes=notes.vectors, is_test=notes.is_test)
         ruling = rule.decide(self._counts, history, each, vectors, table, terms)
         end = ruling.row.shape[0] - (len(spikes.FIGURES) if patience else 0)
         ranks = slice(end - table.slots[0].shape[0], end - 1) if table.slots else slice(end, end)
@@ -266,6 +294,8 @@ class Decider:
             ranks,
             spoilt,
             eager_calls,
+            bool(terms.rate),
+            norms_at + len(judged) + len(terms.rate) + sum(map(len, terms.notes)),
         )
 
     def _move_to(self, device: torch.device, captured: bool) -> None:

@@ -60,6 +60,7 @@ class Table(NamedTuple):
     # Each has a 1 for some of the counted flags.
     totals: Tensor
     hold: Tensor
+    test: Tensor
     stop: Tensor
     certain: Tensor
     fault: Tensor
@@ -126,7 +127,7 @@ class Tables:
         gains[Flag.STEPS][0], levels[Flag.STEPS][0] = math.nan, 1.0
         picks = [
             [float(row in some) for row in range(COUNTED)]
-            for some in (_TOTALS, _HOLD, _STOP, _CERTAIN, _STOP | _CERTAIN)
+            for some in (_TOTALS, _HOLD, {Flag.SKIP}, _STOP, _CERTAIN, _STOP | _CERTAIN)
         ]
         wide = widest_dtype(device)
         flags = (constant(values, torch.float32, device) for values in (levels, *picks))  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ from guarded.optim.decisions import Decision
 from guarded.passes.plan import Role
 from guarded.ranks import current_rank
 from guarded.records.entry import Entry
-from guarded.records.record import Step
+from guarded.records.record import Record, Step
 from guarded.runtime import judging, lookout
 from guarded.state.snapshot import Overwritten, Spoilt
 
@@ -140,22 +140,25 @@ def modules_of(parameters: Sequence[Tensor], known: dict[int, str]) -> dict[int,
     return {id(p): known[id(p)].rpartition(".")[0] or known[id(p)] for p in parameters}
 
 
-def mean_loss(entries: Sequence[Entry], divided: bool) -> float | None:
-    """Of the losses that were trained on, if each micro-batch has one that is known.
-
-    A trainer may have `divided` them by their number already.
-    """
-    losses: dict[Step, float] = {
-        run.step: reading
+def losses_of(entries: Sequence[Entry]) -> list[tuple[Record, int]]:
+    """The probes of the losses that were trained on, if each micro-batch has one that is known."""
+    losses: dict[Step, tuple[Record, int]] = {
+        run.step: (run, index)
         for entry in entries
         for run in entry.around
         if run.trained_on is not None
-        for probe, reading in run.probed()
+        for index, probe in enumerate(run.program.probes)
         if probe.role is Role.RESULT and probe.subject == run.trained_on
     }
-    if not losses or any(losses.keys().isdisjoint(r.step for r in e.around) for e in entries):
-        return None
-    return sum(losses.values()) / (1 if divided else len(losses))
+    if any(losses.keys().isdisjoint(run.step for run in entry.around) for entry in entries):
+        return []
+    return list(losses.values())
+
+
+def mean_loss(entries: Sequence[Entry], divided: bool) -> float | None:
+    """A trainer may have `divided` the losses by their number already."""
+    losses = [run.read()[index] for run, index in losses_of(entries)]
+    return sum(losses) / (1 if divided else len(losses)) if losses else None
 
 
 def _foreseen(decision: Decision, known: dict[int, str]) -> Finding | None:

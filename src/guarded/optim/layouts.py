@@ -22,6 +22,7 @@ class Layout:
     holders: Sequence[int]  # by parameter: how many ranks of the group hold a shard or a copy
     ddps: Sequence["weakref.ref[nn.Module]"] = ()  # around the parameters
     is_plain_ddp: bool = False
+    has_copies_only: bool = False  # each rank holds the whole model
 
     def joins(self) -> bool:
         """Whether DDP's `Join` lets ranks stop early. Those would never come to our all-reduce."""
@@ -83,8 +84,9 @@ def find_layout(
         for p in parameters
     ]
     is_plain_ddp = not meshes and None not in ddps and set(ranks.values()) == {members}
+    is_copied = replicated and not meshes
     wrappers = [weakref.ref(ddp) for ddp in ddps if ddp is not None]
-    return Layout(group, in_order, holders, wrappers, is_plain_ddp)
+    return Layout(group, in_order, holders, wrappers, is_plain_ddp, is_plain_ddp or is_copied)
 
 
 def reduce_partial(parameters: Sequence[Tensor]) -> None:

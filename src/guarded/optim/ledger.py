@@ -8,6 +8,7 @@ import math
 import operator
 import sys
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from guarded.blame.finding import Finding, describe
 from guarded.compiler import dispatch
 from guarded.compiler.private import version_of
 from guarded.fault import Fault, NonFiniteError
+from guarded.files.runlog.lines import Pace
 from guarded.files.runlog.writing import RunLog
 from guarded.optim import arguments, explaining, growth, hazards
 from guarded.optim.decisions import Decider, Decision, Outcome
@@ -28,8 +30,11 @@ from guarded.optim.keeping import Keeper
 from guarded.optim.limits import Limits
 from guarded.optim.monitor import Monitor
 from guarded.optim.ownership import Holdings, OpenStep, disown
+from guarded.optim.rewinding.policy import Reason
+from guarded.optim.rewinding.rewinder import Rewinder
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
+from guarded.optim.updates import Updater
 from guarded.records.record import Record
 from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, reads_at_once
 from guarded.runtime import capture, core, pending, steps
@@ -49,13 +54,18 @@ _CLIPPED_BEFORE = (
 _steps = operator.attrgetter("steps")
 
 
+def _lag_on(device: torch.device) -> int:
+    return 0 if reads_at_once(device) else _LAG
+
+
 class Ledger:
     """The runtime's `Owner`. It queues each step, and reports it once its row has arrived.
 
     Any thread may read it, as one that saves checkpoints does.
     """
 
-    def __init__(self, optimizer: Optimizer, members: list[Optimizer], settings: Settings) -> None:
+    def __init__(self, optimizer: Optimizer, updaters: list[Updater], settings: Settings) -> None:
+        members = [updater.optimizer for updater in updaters]
         self._optimizer, self._members, self._settings = optimizer, members, settings
         self.holdings = Holdings(optimizer)
         self.holdings.refresh()
@@ -65,7 +75,6 @@ class Ledger:
         self.keeper, self.search = Keeper(self.holdings, settings), hazards.Search()
         self.last_fault: Fault | None = None
         self.is_in_use = True  # False from `reset` until its next step
-        self.losses_are_divided = False  # by the number of micro-batches, before they are probed
         self._run_log: RunLog | None = None
         self.lock = threading.RLock()
         self._unread: collections.deque[Decision] = collections.deque()
@@ -73,7 +82,12 @@ class Ledger:
         self._good: collections.deque[growth.Sizes] = collections.deque(maxlen=growth.USUAL_STEPS)
         self._repeats = Repeats()
         self._may_warn = settings.norm_type == 2  # a maximum can be steady with no clip
-        self.monitor = Monitor(self.holdings, settings, self._names)
+        inner = [] if self.holdings.partitions is None else [self.holdings.partitions.inner]
+        self.monitor = Monitor(self.holdings, [*inner, *members][0], settings, self._names)
+        self.rewinder: Rewinder | None = None
+        if settings.rewind is not None:
+            parts = updaters, self.decider, self.keeper, self.monitor
+            self.rewinder = Rewinder([*inner, *members], *parts)
         self.count = steps.Count(is_protected=True)
         self._healthy: list[arguments.Seen] = []  # the eager calls of the last good step
         self.loaded = 0.0, 0.0  # the steps and skips that `load` has added to the counts
@@ -97,7 +111,7 @@ class Ledger:
         self.monitor.names = weakref.WeakMethod(self._names)  # the collector may have cleared it
         while self._unread:
             decision = self._unread[0]
-            self.monitor.read(decision, decision.verdict.values(), self.losses_are_divided)
+            self.monitor.read(decision, decision.verdict.values())
             if any(entry.first_sink() for entry in decision.entries):
                 self._unread.popleft()
                 continue
@@ -139,6 +153,7 @@ class Ledger:
         self.count.total = count
 
     def add(self, decision: Decision) -> None:
+        decision.pace = self.pace()
         self.decider.commit(decision)
         self.count.add()
         self.monitor.after_update(decision)
@@ -156,6 +171,10 @@ class Ledger:
                 disown(entry, self.open_step.owner, settled=True)
         else:
             self._unread.append(decision)
+
+    def pace(self) -> Pace:
+        factor = 1.0 if self.rewinder is None else self.rewinder.factor
+        return Pace(time.time(), self.monitor.rate(), factor)
 
     def open_log(self) -> None:
         """Not before it is needed: a copy of an optimizer would take the file from the original."""
@@ -185,6 +204,8 @@ class Ledger:
             if not self.is_in_use:
                 return
             found = self.search.first(self._members, self.holdings.refresh(), self._names)
+            if self._goes_back_now(is_not_finite=found is not None):
+                found = self.search.first(self._members, self.holdings.parameters, self._names)
             found = found or self.keeper.first_bad(is_interrupted=sys.exc_info()[1] is not None)
             if found is not None:
                 note = "check() found it, so it may be from an earlier step"
@@ -192,6 +213,23 @@ class Ledger:
                 self._raise(describe(dataclasses.replace(found, note=note), number))
             if (fault := self._limits.reason_not_to_save(self._settings.max_skips)) is not None:
                 raise NonFiniteError(fault)
+
+    def _goes_back_now(self, is_not_finite: bool) -> bool:
+        """Carry out a rewind that is due, or that would soon be, before the weights are saved."""
+        if self.rewinder is None:
+            return False
+        layout, reason = self.decider.layout, None
+        # A rank with a part of the model acts only on what all know, or the parts would not match.
+        if layout is None or layout.has_copies_only:
+            if is_not_finite:
+                reason = Reason.WEIGHT
+            elif self._limits.may_be_past_saving:
+                reason = Reason.FAILURES
+        steps = self._steps_taken()
+        due = steps + 1 + (0 if layout is None else _lag_on(self.decider.head.device))
+        if has_gone_back := self.rewinder.go_back_now(reason, steps, due):
+            self._limits.forgive()
+        return has_gone_back
 
     def will_judge(self, record: Record) -> bool:
         """Whether it is part of a step that has not been read."""
@@ -229,7 +267,7 @@ class Ledger:
             if not is_capturing():
                 arrived = itertools.takewhile(lambda step: step.verdict.arrived(), self._unread)
                 for step in itertools.takewhile(lambda step: not step.captured, arrived):
-                    self.monitor.read(step, step.verdict.values(), self.losses_are_divided)
+                    self.monitor.read(step, step.verdict.values())
                 self.monitor.collect(wait=False)
             return self.monitor
 
@@ -238,16 +276,44 @@ class Ledger:
         with self.lock:
             if self._tapes and (polls or wait):
                 self._collect(wait)
-            while self._unread and (wait or self._is_due(self._unread[0])):
-                fault = self._read()
-                if fault is not None and self.raises and fault.kind != "spike":
-                    raise NonFiniteError(fault)
-                if ending := self._limits.ending(self._last, fault, self._settings.max_skips):
-                    raise NonFiniteError(ending)
-                if fault is not None:
-                    self._announce(fault)
-            if self.monitor.samples:
-                self.monitor.collect(wait)
+            # Replays run none of our code, so between them a poll stands for the end of a step.
+            ends_a_step = not (wait or polls) or (polls and bool(self._tapes))
+            try:
+                while self._unread and (wait or self._is_due(self._unread[0])):
+                    self._settle_oldest(ends_a_step)
+                if self.monitor.samples:
+                    self.monitor.collect(wait)
+            finally:
+                if self.rewinder is not None and ends_a_step:
+                    self.rewinder.carry_out(self._steps_taken())
+
+    def _settle_oldest(self, ends_a_step: bool) -> None:
+        decision, max_skips = self._unread[0], self._settings.max_skips
+        fault = self._read()
+        is_raised = fault is not None and self.raises and fault.kind != "spike"
+        if self.rewinder is not None and decision.members and max_skips is not None:
+            max_skips = max(max_skips, _LAG + 1)  # until all ranks know whom a fault is blamed on
+        ending = None if is_raised else self._limits.ending(self._last, fault, max_skips)
+        if self.rewinder is not None:
+            is_stuck = ending is not None or self._limits.has_failed_for_long
+            if self.rewinder.read(decision, is_stuck, self._due_after(decision, ends_a_step)):
+                self._limits.forgive()
+                ending = None
+        if (error := fault if is_raised else ending) is not None:
+            raise NonFiniteError(error)
+        if fault is not None:
+            self._announce(fault)
+
+    def _steps_taken(self) -> int:
+        return int(self._last.steps) + len(self._unread)
+
+    def _due_after(self, decision: Decision, ends_a_step: bool) -> int:
+        """After how many steps an order can be carried out that follows from this step's row."""
+        if decision.captured:
+            return int(decision.outcome().steps)
+        if decision.members:
+            return int(decision.outcome().steps) + _lag_on(decision.ruling.row.device)
+        return self._steps_taken() + (not ends_a_step)
 
     def remaining_faults(self) -> Iterator[Fault]:
         self._collect(wait=True)
@@ -270,13 +336,15 @@ class Ledger:
             self._repeats.forget()
             self.open_step.claims.clear()
             self.count.recent.clear()
+            if (rewinder := self.rewinder) is not None:
+                rewinder.restart(rewinder.policy.rewinds, rewinder.policy.brake)
             self.is_in_use = False
             self.last_fault, self._limits = None, Limits(self._last._replace(in_a_row=0))
 
     def _collect(self, wait: bool) -> None:
         """Each new row that a replay of a captured step has left becomes a step to read."""
         replays = [
-            dataclasses.replace(decision, verdict=Verdict.of(row))
+            dataclasses.replace(decision, verdict=Verdict.of(row), pace=self.pace())
             for tape, decision in self._tapes
             for _, row in tape.collect(wait, in_step=bool(decision.members))
         ]
@@ -286,7 +354,7 @@ class Ledger:
         if oldest.ruling.row.device.type in LAZY_DEVICES:  # it was computed when its step ended
             return len(self._unread) > 1
         if (oldest.members or oldest.joins) and not oldest.captured:
-            return len(self._unread) > (0 if reads_at_once(oldest.ruling.row.device) else _LAG)
+            return len(self._unread) > _lag_on(oldest.ruling.row.device)
         return len(self._unread) > _MOST_UNREAD or oldest.verdict.arrived()
 
     def _read(self) -> Fault | None:
@@ -296,10 +364,10 @@ class Ledger:
         before, self._last = self._last, max(outcome, self._last, key=_steps)
         number, clean = int(outcome.steps) - 1, math.isfinite(sum(values))
         if decision.captured:
-            self._rewind(decision, outcome.steps > before.steps + 1)
+            self._bind_replay(decision, outcome.steps > before.steps + 1)
         elif any(claim.gate is not None for claim in decision.claims):
             self._give_back_zeroed(decision)
-        self.monitor.read(decision, values, self.losses_are_divided)
+        self.monitor.read(decision, values)
         if (alert := self._limits.count(self._last)) is not None:
             self.monitor.alert(alert)
         if outcome.faults > before.faults:
@@ -333,7 +401,11 @@ class Ledger:
         if fault is not None:
             self.keeper.note_fault(decision, fault)
             fault = self.keeper.blamed_on_the_batch(fault)
-            self._limits.add(fault, explaining.may_be_the_weights(decision, fault))
+            self._limits.add(fault, is_theirs := explaining.may_be_the_weights(decision, fault))
+            if self.rewinder is not None and number >= self.rewinder.policy.loaded_at:
+                is_first = self._limits.faults_in_a_row == 1
+                found = is_first and self.search.first(self._members, [], self._names)
+                self.rewinder.note_fault(fault, is_theirs, is_not_finite=bool(found))
         return fault
 
     def _spike_in(self, decision: Decision, number: int, row: list[float]) -> Fault | None:
@@ -346,7 +418,7 @@ class Ledger:
             warnings.warn(_CLIPPED_BEFORE, RuntimeWarning, stacklevel=2)
         return None
 
-    def _rewind(self, decision: Decision, after_a_gap: bool) -> None:
+    def _bind_replay(self, decision: Decision, after_a_gap: bool) -> None:
         capture.bind(decision.parts, decision.verdict, HEAD + 1)
         for entry in decision.entries:
             entry.spoilt = frozenset()

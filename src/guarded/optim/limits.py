@@ -9,7 +9,7 @@ from guarded.optim.decisions import Outcome
 
 _WINDOW = 100  # steps, over which the share of skipped ones is taken
 _MOST, _RECOVERED = 0.5, 0.4  # of them
-_FAILURES_AT_A_CHECK = 3
+_FAILURES_AT_A_CHECK, _LONG = 3, 10
 
 
 class Limits:
@@ -23,7 +23,7 @@ class Limits:
     def count(self, outcome: Outcome) -> Alert | None:
         """Take a step's row. A captured step's rows may have gaps, so the totals are compared."""
         if not outcome.in_a_row:
-            self.faults_in_a_row, self._failures = 0, []
+            self.forgive()
         counts = self._counts
         counts.append((outcome.steps, outcome.skipped))
         while counts[1][0] <= outcome.steps - _WINDOW:
@@ -41,6 +41,19 @@ class Limits:
         self.faults_in_a_row += 1
         if may_be_the_weights:
             self._failures = [*self._failures, fault][-_FAILURES_AT_A_CHECK:]
+
+    @property
+    def has_failed_for_long(self) -> bool:
+        """Where `max_skips` is high, a rewind need not wait for it."""
+        return self.faults_in_a_row > _LONG
+
+    @property
+    def may_be_past_saving(self) -> bool:
+        return len(self._failures) >= _FAILURES_AT_A_CHECK
+
+    def forgive(self) -> None:
+        """A step was good, or a rewind replaces the weights on which steps have failed."""
+        self.faults_in_a_row, self._failures = 0, []
 
     def ending(self, outcome: Outcome, fault: Fault | None, max_skips: int | None) -> Fault | None:
         """What to raise after this step, if anything. An overflow of a loss scale has no fault."""
@@ -63,7 +76,7 @@ class Limits:
         return with_rows(fault, ("note", f"{note}; max_skips=None would go on"))
 
     def reason_not_to_save(self, max_skips: int | None) -> Fault | None:
-        if max_skips is None or len(self._failures) < _FAILURES_AT_A_CHECK:
+        if max_skips is None or not self.may_be_past_saving:
             return None
         note = (
             f"the last {_FAILURES_AT_A_CHECK} steps or more have failed, and nothing shows that "

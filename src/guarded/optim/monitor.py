@@ -6,20 +6,25 @@ An ordinary step adds no operator: its figures are in the row that reaches the h
 
 import collections
 import dataclasses
+import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from guarded.compiler import dispatch
-from guarded.files.runlog.lines import metric_name
+from guarded.files.runlog.lines import Pace, metric_name
 from guarded.files.runlog.writing import RunLog
 from guarded.health import sampling, weights
 from guarded.health.alerts import Alert
 from guarded.health.figures import Dial, Figures, Name
+from guarded.health.losses import LossWatch
+from guarded.health.movers import Move, first_to_move
 from guarded.optim import explaining, sharing
 from guarded.optim.decisions import Decision, Outcome
 from guarded.optim.ownership import Holdings
@@ -33,6 +38,7 @@ from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, joined
 
 _EARLY_SAMPLES = (0, 2, 13, 26)  # so that a short run has figures too
 _MOST_GRAPHS = 4096
+_STEPS_KEPT = 128  # whose gradient norms may show where a rise of the loss began
 
 _Range = tuple[Gauge, Dial | None, float, float]  # with the lowest and highest value in one call
 
@@ -48,19 +54,27 @@ class Sample:
     gauges: list[tuple[Gauge, Dial | None]]
 
 
-class _Newest(NamedTuple):
-    """The newest step that has been read. `metrics` works its figures out when it is called."""
+class _Read(NamedTuple):
+    """A step that has been read. Its figures by module are worked out only when they are needed."""
 
     outcome: Outcome
     parameters: list[Tensor]
     norms: list[float]  # of their gradients
     loss: float | None
+    pace: Pace
 
 
 class Monitor:
     def __init__(
-        self, holdings: Holdings, settings: Settings, names: Callable[[Decision], dict[int, str]]
+        self,
+        holdings: Holdings,
+        paced: Optimizer,
+        settings: Settings,
+        names: Callable[[Decision], dict[int, str]],
     ) -> None:
+        """The first group of `paced` has the learning rate that is reported."""
+        self._paced = paced
+        self.losses_are_divided = False  # by the number of micro-batches, before they are probed
         self._holdings, self._every, self.settings = holdings, settings.health_every, settings
         self.names = weakref.WeakMethod(names)  # of the ledger, which holds this
         self.figures = Figures()
@@ -81,7 +95,24 @@ class Monitor:
         self.figures.restart()
         self.samples.clear()
         self._number = -1  # of the newest step that has been read
-        self._newest: _Newest | None = None
+        self._recent: collections.deque[_Read] = collections.deque(maxlen=_STEPS_KEPT)
+        self.losses = LossWatch()
+        self._loaded_at = 0  # the steps up to here ran on weights that a rewind has replaced
+
+    def given_rate(self) -> Any:
+        groups = self._paced.param_groups
+        return groups[0].get("lr") if groups else None
+
+    def rate(self) -> float | None:
+        """One on a device is that of the newest step that has been read."""
+        if isinstance(rate := self.given_rate(), Tensor) and not rate.is_cpu:
+            return self._recent[-1].pace.lr if self._recent else None
+        return float(rate) if isinstance(rate, Real | Tensor) else None
+
+    def after_a_load(self, steps: int) -> None:
+        self.figures.restart()
+        self.losses.begin_again()
+        self._loaded_at = steps
 
     def before_update(self) -> None:
         """Only for a step that has a `request`."""
@@ -101,7 +132,7 @@ class Monitor:
         self._steps += 1
         self._ask_if_due()
 
-    def read(self, decision: Decision, values: list[float], divided: bool) -> None:
+    def read(self, decision: Decision, values: list[float]) -> None:
         """Take in a step whose row has arrived with these values, unless it is known already."""
         outcome = Outcome(*values[:HEAD])
         number, entries = int(outcome.steps) - 1, decision.entries
@@ -109,13 +140,18 @@ class Monitor:
             return
         norms = values[decision.norms_at : decision.norms_at + len(decision.parameters)]
         self._number = number
-        self._newest = _Newest(
-            outcome, decision.parameters, norms, explaining.mean_loss(entries, divided)
-        )
+        decision.loss = explaining.mean_loss(entries, self.losses_are_divided)
+        if decision.has_rate:
+            decision.pace = decision.pace._replace(lr=decision.rate())
+        if self.settings.rewind is not None and any(decision.notes()[:1]):
+            decision.pace = decision.pace._replace(is_test=True)
+        step = _Read(outcome, decision.parameters, norms, decision.loss, decision.pace)
+        self._recent.append(step)
         if self._named is not self._holdings.parameters:
             self._name_modules(decision)
         if self.run_log is not None:
-            self._log_step(self.run_log, self._newest)
+            self._log_step(self.run_log, step)
+        self._follow_the_loss(step)
         if self._every is not None and sampling.sampler.has_probed_gauges():
             found = _peaks(self._probed(entries))
             alerts = self.figures.turn(number, found)
@@ -138,18 +174,48 @@ class Monitor:
             self._read_sample(self.samples.popleft(), outcome)
 
     def metrics(self) -> dict[str, float]:
-        if (newest := self._newest) is None:
+        if not self._recent:
             return {}
-        outcome = newest.outcome
+        outcome = (newest := self._recent[-1]).outcome
         found = {"step": float(self._number), "grad_norm": outcome.norm, "skipped": outcome.skipped}
         if newest.loss is not None:
             found["loss"] = newest.loss
+        if newest.pace.lr is not None:
+            found["lr"] = newest.pace.lr
         if not self._is_sharded:
             totals = self._gradient_norms(newest)
             found.update((f"grad_norm/{m}", totals[m]) for m in self._modules if m in totals)
         # What has not been measured for two rounds, as in the replays of a CUDA graph, is dropped.
         recent = self.figures.newest(self._number - 2 * (self._every or 0))
         return found | {metric_name(*name): value for name, value in recent.items()}
+
+    def moved_first(self, sizes: Sequence[tuple[int, Mapping[Any, float]]] = ()) -> list[Move]:
+        """`sizes` are the norms of the weights at some steps, by their ids."""
+        histories = self.figures.histories()
+        steps = [step for step in self._recent if step.outcome.steps > self._loaded_at]
+        norms = [self._gradient_norms(step) for step in steps]
+        numbers = [int(step.outcome.steps) - 1 for step in steps]
+        for module in self._modules:
+            # The lower of two neighbours, since one batch may be unusual.
+            lows = map(min, itertools.pairwise(some.get(module, 0.0) for some in norms))
+            pairs = zip(numbers, lows, strict=False)
+            histories["grad_norm", module] = [pair for pair in pairs if math.isfinite(pair[1])]
+        parameters, of_weights = self._holdings.parameters, collections.defaultdict(list)
+        for number, by_id in sizes:
+            each = [by_id.get(id(parameter), 0.0) for parameter in parameters]
+            for module, size in weights.by_module(parameters, each, self._owners).items():
+                of_weights["weight_norm", module].append((number, size))
+        calm = self.losses.calm_step
+        return first_to_move({**histories, **of_weights}, calm)
+
+    def _follow_the_loss(self, step: _Read) -> None:
+        is_of_these_weights = self._number >= self._loaded_at and not step.pace.is_test
+        if step.loss is None or not (math.isfinite(step.loss) and is_of_these_weights):
+            return
+        self.losses.add(self._number, step.loss, (step.pace.lr or 0.0) * step.pace.rate_factor)
+        if self.losses.is_due(self._number):
+            rewinds = self.settings.rewind is not None
+            self.alert(self.losses.alert(self._number, self.moved_first(), rewinds))
 
     def _ask_if_due(self) -> None:
         """Ask for a sample of the step that begins now."""
@@ -166,19 +232,20 @@ class Monitor:
         self._modules = tuple(dict.fromkeys(self._owners.values()))
         self._is_sharded = bool(decision.members) and weights.has_shards(parameters)
 
-    def _gradient_norms(self, step: _Newest) -> dict[str, float]:
+    def _gradient_norms(self, step: _Read) -> dict[str, float]:
         return weights.by_module(step.parameters, step.norms, self._owners, self.settings.norm_type)
 
-    def _log_step(self, run_log: RunLog, step: _Newest) -> None:
+    def _log_step(self, run_log: RunLog, step: _Read) -> None:
         totals = self._gradient_norms(step)
         run_log.step(
             self._number,
             loss=step.loss,
             norm=step.outcome.norm,
             clip=step.outcome.clip,
-            skipped=bool(step.outcome.skip),
+            skipped=bool(step.outcome.in_a_row if step.pace.is_test else step.outcome.skip),
             modules=self._modules,
             norms=[totals.get(module, 0.0) for module in self._modules],
+            pace=step.pace,
         )
 
     def _dials_of(self, record: Record, plan: sampling.GaugePlan) -> list[Dial | None]:

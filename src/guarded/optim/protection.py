@@ -6,7 +6,10 @@ optimizers, or a DeepSpeed engine, as one optimizer.
 
 import dataclasses
 import functools
+import math
 import os
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +22,9 @@ from guarded.fault import Fault
 from guarded.health.alerts import Alert
 from guarded.optim import own_steps, resuming, spikes, updates, zero
 from guarded.optim.evidence import Flag
+from guarded.optim.rewinding import saving
+from guarded.optim.rewinding.options import Rewind
+from guarded.optim.rewinding.rates import Brake
 from guarded.optim.settings import Settings, split_models
 from guarded.optim.several import Several
 from guarded.optim.spikes import Spikes
@@ -27,6 +33,11 @@ from guarded.optim.stepping import Stepper, needs_closure
 _KEY, _VERSION = "guarded", 1  # of the counts in a state_dict
 _COUNTS = ("steps", "skipped", "skipped_in_a_row")
 _HISTORY = "spikes"  # beside the counts, only where spikes are skipped
+
+_FACTOR_IS_DROPPED = (
+    "guarded.protect: rewinds had lowered the learning rate of this checkpoint's run. Without "
+    "rewind= it goes on at the full rate"
+)
 
 FROM_THE_SCALER = ("grad_scale", "found_inf")  # a GradScaler sets these around a step
 
@@ -40,6 +51,7 @@ class Stats(Generic[Number]):
     steps: Number  # calls of `step`, the skipped ones included
     skipped: Number
     skipped_in_a_row: Number
+    rewinds: Number  # also those that their test has undone
 
 
 def protect(
@@ -57,6 +69,7 @@ def protect(
     run_log: str | os.PathLike[str] | None = None,
     spikes: bool | Spikes = False,
     health_every: int | None = 50,
+    rewind: bool | Rewind = False,
 ) -> "ProtectedOptimizer":
     """Wrap an optimizer so that it clips its gradients and never applies a bad step.
 
@@ -79,7 +92,9 @@ def protect(
         spikes: also skip a finite step whose gradient norm is far above the recent ones. A spike
             is logged, and never raised.
         health_every: the steps between two samples of the dearer figures of `metrics`. None
-            leaves only the gradient norms, and gives no alerts.
+            leaves only the gradient norms, and gives no alerts about modules.
+        rewind: keep snapshots in host memory, and go back to one when the loss diverges or the
+            weights make steps fail. The data, the scheduler and the step numbers go on.
 
     >>> weight = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = guarded.protect(torch.optim.SGD([weight], lr=1.0), max_norm=1.0)
@@ -109,9 +124,12 @@ def protect(
         run_log=run_log,
         spikes=spikes,  # type: ignore[arg-type]
         health_every=health_every,
+        rewind=rewind,  # type: ignore[arg-type]
         **split_models(model, (p for group in groups for p in group["params"])),
     )
     protected = ProtectedOptimizer(members[0] if len(members) == 1 else Several(members), settings)  # type: ignore[arg-type]
+    if (rewinder := protected._stepper.ledger.rewinder) is not None:
+        rewinder.require_fit()
     protected._stepper.ledger.open_log()
     return protected if wrapper is None else _Prepared(wrapper, protected)
 
@@ -156,6 +174,9 @@ class ProtectedOptimizer(Optimizer):
             optimizer = zero.Partitions(optimizer, settings)
             settings = optimizer.settings
         vars(self).update(optimizer=optimizer, _stepper=Stepper(optimizer, settings))
+        if (rewinder := self._stepper.ledger.rewinder) is not None:
+            rewinder.state_dict = weakref.WeakMethod(self.state_dict)
+            saving.fit_distributed_loads()
         if isinstance(optimizer, zero.Partitions):
             optimizer.attach(self)
 
@@ -202,12 +223,26 @@ class ProtectedOptimizer(Optimizer):
     def stats(self) -> Stats[float]:
         """Plain numbers, from the newest step whose verdict has arrived. Never waits."""
         seen = self._stepper.ledger.newest()
-        return Stats(seen.norm, seen.clip, int(seen.steps), int(seen.skipped), int(seen.in_a_row))
+        counts = map(int, (seen.steps, seen.skipped, seen.in_a_row, self._rewinds()[0]))
+        return Stats(seen.norm, seen.clip, *counts)
 
     @property
     def device_stats(self) -> Stats[Tensor]:
         """0-dim tensors on the device, for the last step."""
-        return Stats(*self._stepper.ledger.decider.device_stats())
+        return Stats(*self._stepper.ledger.decider.device_stats(self._rewinds()[0]))
+
+    @property
+    def rate_factor(self) -> float:
+        """What rewinds have multiplied the learning rates by. Set it to 1 to undo that."""
+        return self._stepper.ledger.pace().rate_factor
+
+    @rate_factor.setter
+    def rate_factor(self, value: float) -> None:
+        if (rewinder := self._stepper.ledger.rewinder) is None:
+            raise ValueError("rate_factor can be set only with rewind=")
+        if not 0 < value < math.inf:
+            raise ValueError(f"rate_factor must be a finite number above 0, not {value!r}")
+        rewinder.policy.brake = Brake(float(value))
 
     @property
     def last_fault(self) -> Fault | None:
@@ -215,13 +250,14 @@ class ProtectedOptimizer(Optimizer):
 
     @property
     def alerts(self) -> list[Alert]:
-        """The modules that have drifted towards a limit, oldest first. Never waits."""
+        """The figures that have drifted, the loss among them, oldest first. Never waits."""
         return list(self._stepper.ledger.health().figures.alerts)
 
     def metrics(self) -> dict[str, float]:
         """The newest figures that have arrived, of the step and by module. Never waits."""
         with self._stepper.ledger.lock:
-            return self._stepper.ledger.health().metrics()
+            found = self._stepper.ledger.health().metrics()
+            return found and {**found, "rate_factor": self.rate_factor}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -256,7 +292,7 @@ class ProtectedOptimizer(Optimizer):
         with self._stepper.ledger.lock:
             counts = self._counts()
             saved = updates.with_host_counts(self.optimizer.state_dict(), self._stepper.updaters)
-            return {**saved, _KEY: counts}
+            return {**saving.with_group_key(saved, counts), _KEY: counts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         counts = state_dict.get(_KEY, {"version": _VERSION, **dict.fromkeys(_COUNTS, 0)})
@@ -269,6 +305,9 @@ class ProtectedOptimizer(Optimizer):
             raise ValueError(f"the counts under {_KEY!r} are damaged: {counts!r}")
         if _HISTORY in counts:
             spikes.require_saved(counts[_HISTORY])
+        state_dict, rewinds = saving.without_group_key(state_dict)
+        counts = counts if rewinds is None else {**counts, saving.KEY: rewinds}
+        saving.loaded(counts.get(saving.KEY))
         self._stepper.ledger.settle(wait=True)
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _KEY})
         for updater in self._stepper.updaters:
@@ -279,7 +318,7 @@ class ProtectedOptimizer(Optimizer):
 
     def _in_a_trainer(self) -> None:
         """A trainer divides each loss by the number of micro-batches before it is probed."""
-        self._stepper.ledger.losses_are_divided = True
+        self._stepper.ledger.monitor.losses_are_divided = True
 
     def _keep_present_state(self) -> None:
         """A skip is to go back to what the models now hold, if that is finite. This waits."""
@@ -304,12 +343,24 @@ class ProtectedOptimizer(Optimizer):
         head = self._stepper.ledger.decider.head.cpu().tolist()
         counts = (int(head[flag]) for flag in (Flag.STEPS, Flag.SKIPPED, Flag.IN_A_ROW))
         saved: dict[str, Any] = {"version": _VERSION, **dict(zip(_COUNTS, counts, strict=True))}
+        saved |= saving.to_save(*self._rewinds())
         history = self._stepper.ledger.decider.saved_history()
         return saved if history is None else {**saved, _HISTORY: history}
 
     def _set_counts(self, counts: dict[str, Any]) -> None:
         self._stepper.ledger.load(*(int(counts[name]) for name in _COUNTS))
         self._stepper.ledger.decider.load_history(counts.get(_HISTORY), int(counts["steps"]))
+        rewinds, brake = saving.loaded(counts.get(saving.KEY))
+        if (rewinder := self._stepper.ledger.rewinder) is not None:
+            rewinder.restart(rewinds, brake)
+        elif brake != Brake():
+            warnings.warn(_FACTOR_IS_DROPPED, RuntimeWarning, stacklevel=3)
+
+    def _rewinds(self) -> tuple[int, Brake]:
+        rewinder = self._stepper.ledger.rewinder
+        return (
+            (0, Brake()) if rewinder is None else (rewinder.policy.rewinds, rewinder.policy.brake)
+        )
 
     def _count_from(self, steps: int) -> None:
         """After a checkpoint that was made without guarded, and so holds no counts."""

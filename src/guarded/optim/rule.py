@@ -48,14 +48,17 @@ class Terms(NamedTuple):
     shortness: float = 1.0  # how many times shorter this rank's batch is than usual
     # After a resume with no history of norms: this rank's share of the usual norm's square.
     usual_square: Tensor | None = None
+    rate: Sequence[Tensor] = ()  # the learning rate, if it is on the device
+    notes: Sequence[Tensor] = ()  # for rewinding; with several ranks they are reduced
+    is_test: Tensor | None = None  # a flag: update nothing, though the step is not skipped
 
 
 class Ruling(NamedTuple):
     counts: Tensor
     skip: Tensor  # exactly 0 or 1
     divisor: Tensor | None  # for the gradients; it means nothing if the step is skipped
-    # The head, the norm on this rank, the readings, each norm, and the ranks' tickets. With the
-    # spike rule, then the size of each rank's own gradients, and the rule's figures.
+    # The head, the norm on this rank, the readings, each norm, any rate and notes, and the ranks'
+    # tickets. With the spike rule, then the size of each rank's own gradients, and its figures.
     row: Tensor
     history: spikes.SpikeHistory | None
 
@@ -76,7 +79,7 @@ def decide(
     products = values * table.gains
     shown = (products != products) * table.levels
     flags = shown.max(1).values if local.device.type in LAZY_DEVICES else shown.amax(1)
-    tickets, scaling = [], terms.scaling
+    shared, scaling = terms.notes, terms.scaling
     shortness: Tensor | float = terms.shortness
     usual_square = terms.usual_square
     if terms.group is not None:
@@ -99,12 +102,14 @@ def decide(
         flags = torch.maximum(flags, is_spoilt * table.fault)
     if terms.faults_told is not None:
         flags = torch.maximum(flags, (counts[Flag.FAULTS] > terms.faults_told) * table.hold)
+    if terms.is_test is not None:
+        flags = torch.maximum(flags, terms.is_test * table.test)
     if terms.group is not None:
         made = times[Flag.OWN] > times[Flag.RECEIVED]
         is_bad = functools.reduce(torch.logical_or, terms.spoilt, is_non_finite(local[0]))
         signs = torch.stack([is_bad, made, made & (times[Flag.FORWARD] > 0)])
         sizes = [table.slots[0].index_add(0, table.slots[1], values)] if table.slots else []
-        message = [flags, sharing.tickets(signs, terms.group), *sizes]
+        message = [flags, *terms.notes, sharing.tickets(signs, terms.group), *sizes]
         if terms.spike_rule is not None:  # every rank must come to the same limit
             zero, ranks = terms.spike_rule.zero, terms.group.size()
             more = (shortness - 1) / (1 if math.isinf(terms.norm_type) else ranks)
@@ -116,7 +121,7 @@ def decide(
         total, extras = sharing.share(each, terms.copies, terms.norm_type, terms.group, extras)
         if terms.spike_rule is not None:
             extras, shortness, usual_square = extras[:-2], extras[-2:-1] + 1, extras[-1:]
-        total, flags, tickets = total[None], extras[:COUNTED].clamp(max=1), [extras[COUNTED:]]
+        total, flags, shared = total[None], extras[:COUNTED].clamp(max=1), [extras[COUNTED:]]
     if scaling.assumed:  # a step that is not bad is not suspect either
         flags = flags * torch.maximum(1 - table.certain, flags[Flag.IN_A_ROW])
     figures: Sequence[Tensor] = ()
@@ -138,5 +143,5 @@ def decide(
         divisor = over if divisor is None else over * divisor
     if terms.clipped_by is not None:
         over = over * terms.clipped_by
-    row = torch.cat([counts, over, total, values, each, *tickets, *figures])
+    row = torch.cat([counts, over, total, values, each, *terms.rate, *shared, *figures])
     return Ruling(counts, flags[Flag.SKIP], divisor, row, history)

@@ -11,6 +11,7 @@ from guarded.compiler import parallel
 from guarded.compiler.frames import uncompiled
 from guarded.optim.clipping import order_of
 from guarded.optim.layouts import require_group
+from guarded.optim.rewinding.options import Rewind, rewind_of
 from guarded.optim.scalars import as_scalar
 from guarded.optim.spikes import Spikes
 from guarded.options import require_one_of
@@ -30,6 +31,7 @@ class Settings:
     run_log: Any = None
     spikes: Spikes | None = None  # True and False are taken too
     health_every: int | None = 50
+    rewind: Rewind | None = None  # True and False are taken too
     others: tuple[nn.Module, ...] = ()  # whose state goes back too; `model` gives the names
 
     def __post_init__(self) -> None:
@@ -42,6 +44,7 @@ class Settings:
             object.__setattr__(self, "spikes", Spikes() if self.spikes else None)
         if not isinstance(self.spikes, Spikes | None):
             raise TypeError(f"spikes must be True, False or guarded.Spikes(), not {self.spikes!r}")
+        object.__setattr__(self, "rewind", rewind_of(self.rewind))
         if (every := self.health_every) is not None and (type(every) is not int or every < 1):
             raise ValueError(f"health_every must be a whole number >= 1 or None, not {every!r}")
         require_group(self.process_group)

@@ -43,7 +43,7 @@ def collective_device(group: Any, device: torch.device) -> torch.device:
 def share(
     norms: Tensor, copies: Sequence[int], p: float, group: Any, extras: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The global norm from the local ones, and `extras` (all >= 0) reduced beside it."""
+    """The global norm from the local ones, and `extras` reduced beside it."""
     if not p > 0:
         raise ValueError(f"across ranks, norm_type must be above 0, not {p}")
     if math.isinf(p):

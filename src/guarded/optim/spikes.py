@@ -58,10 +58,10 @@ class Spikes:
     warmup: int | None = None
 
     def __post_init__(self) -> None:
-        _require_whole("window", self.window, 4, _MOST_STEPS)
-        _require_whole("patience", self.patience, 1, _MOST_STEPS)
+        require_whole("window", self.window, 4, _MOST_STEPS)
+        require_whole("patience", self.patience, 1, _MOST_STEPS)
         if self.warmup is not None:
-            _require_whole("warmup", self.warmup, 0, 2**53)
+            require_whole("warmup", self.warmup, 0, 2**53)
         for name, least in (("threshold", 0), ("min_ratio", 1)):
             value = getattr(self, name)
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
@@ -69,7 +69,7 @@ class Spikes:
                 raise ValueError(f"{name} must be a finite number above {least}, not {value!r}")
 
 
-def _require_whole(name: str, value: object, least: int, most: int) -> None:
+def require_whole(name: str, value: object, least: int, most: int) -> None:
     if type(value) is not int or not least <= value <= most:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
 

@@ -1,5 +1,6 @@
 """One step of a protected optimizer: decide, update by the cheapest safe route, and record."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -26,6 +27,7 @@ from guarded.runtime import backward, core, pending
 
 _FIRST_STEPS = 3  # in which the set-up is looked at
 _MANY_WAITS = 16
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class _BadEvaluation(Exception):
@@ -42,8 +44,8 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, settings: Settings) -> None:
         self.optimizer, self.settings = optimizer, settings
         members = optimizer.optimizers if isinstance(optimizer, Several) else [optimizer]
-        self.ledger = Ledger(optimizer, members, settings)
         self.updaters = list(map(Updater, members))
+        self.ledger = Ledger(optimizer, self.updaters, settings)
         self._needs_closure = needs_closure(optimizer)
         # Of an optimizer from elsewhere, which may use a closure in its own way, as SAM does.
         is_foreign = not isinstance(optimizer, Several) and not self.updaters[0].router.is_torchs
@@ -58,7 +60,7 @@ class Stepper:
         self._warned: set[str] = set()
 
     def configure(self, **changes: Any) -> None:
-        """Change settings between steps. `spikes` is fixed by now."""
+        """Change settings between steps. Whether it skips spikes or rewinds is fixed by now."""
         self.settings = dataclasses.replace(self.settings, **changes)
         self.ledger.configure(self.settings)
 
@@ -73,7 +75,8 @@ class Stepper:
         if ledger.monitor.request is not None:
             ledger.monitor.before_update()
         if self._needs_closure or (closure is not None and self._takes_closure):
-            loss, decision = self._step_with_evaluations(closure, scaler_says)
+            with self._updating():
+                loss, decision = self._step_with_evaluations(closure, scaler_says)
             if decision is None and self._needs_closure:
                 return loss
         if decision is None and closure is not None:
@@ -83,7 +86,8 @@ class Stepper:
         with ledger.lock, torch.no_grad():
             if decision is None:
                 decision = self._decide(scaler_says)
-                self._update(decision)
+                with self._updating():
+                    self._update(decision)
             else:
                 self._end_state(decision, is_skipped=bool(decision.outcome().skip), is_known=True)
             ledger.add(decision)
@@ -110,6 +114,10 @@ class Stepper:
         with self.ledger.lock, torch.no_grad():
             self.ledger.keeper.state.look()
             self.ledger.keeper.state.put_back()
+
+    def _updating(self) -> contextlib.AbstractContextManager[None]:
+        rewinder = self.ledger.rewinder
+        return _AS_IT_IS if rewinder is None else rewinder.updating(self._is_hooked)
 
     def _had_a_forward(self) -> bool:
         """With no backward, as in an epoch that only renews the statistics of BatchNorm."""
@@ -146,8 +154,17 @@ class Stepper:
             scaling = Scaling(is_told if scaler is None else scaler.is_enabled())
         state, clipped_by = self.ledger.keeper.state, scaler_says.get("clipped_by")
         state.look()
+        rewinder = self.ledger.rewinder
         return self.ledger.decider.decide(
-            self.settings, claims, scaling, captured, state.snapshot, clipped_by, may_be_a_spike
+            self.settings,
+            claims,
+            scaling,
+            captured,
+            state.snapshot,
+            clipped_by,
+            may_be_a_spike,
+            self.ledger.monitor.given_rate(),
+            None if rewinder is None else rewinder.notes,
         )
 
     def _update(self, decision: Decision) -> None:
@@ -201,7 +218,7 @@ class Stepper:
         state = self.ledger.keeper.state
         if is_skipped:
             decision.overwritten = state.put_back(only_overflowed=not decision.outcome().suspect)
-        elif state.snapshot and self._may_write_state():
+        elif state.snapshot and self._is_hooked():
             state.look()
             if is_known:
                 state.take()
@@ -213,7 +230,7 @@ class Stepper:
             state.end_step()
         self.ledger.keeper.after_step()
 
-    def _may_write_state(self) -> bool:
+    def _is_hooked(self) -> bool:
         members = [self.optimizer, *(updater.optimizer for updater in self.updaters)]
         return private.has_global_step_hooks() or any(map(private.has_step_hooks, members))
 

@@ -76,6 +76,11 @@ class Partitions(Optimizer):
             reuse_norm=False,
         )
 
+    @property
+    def inner(self) -> Optimizer:
+        """The optimizer that DeepSpeed steps, on this rank's slice of the weights in float32."""
+        return self._zero.optimizer  # type: ignore[no-any-return]
+
     def gradients(self) -> tuple[list[Tensor], list[Tensor]]:
         """The parameters that reach into this rank's partition, and for each a tensor that has the
         norm of its gradient there."""

@@ -74,6 +74,16 @@ def take_over(parts: Iterable[Made]) -> None:
             part.vector.record_stream(here)  # or its own stream could use the memory again too soon
 
 
+def beside(device: torch.device) -> Any:
+    """A stream whose work overlaps with all that the current one is given from now on."""
+    if (here := current(device)) is None:
+        return None
+    with torch.get_device_module(device).device(device):
+        stream = torch.get_device_module(device).Stream(device)
+    stream.wait_stream(here)
+    return stream
+
+
 def new_event(device: torch.device) -> Any:
     return torch.get_device_module(device).Event()
 

@@ -191,6 +191,23 @@ class ModelState:
             if other is not self:
                 other._renew_copies(other.inventory.of(self._trained))
 
+    def own_tensors(self) -> dict[Slot, Tensor]:
+        """All that a skip takes back, except in modules that another optimizer trains."""
+        is_ours = self.inventory.trained_by(self._weights())
+        slots = (s for s in self.inventory.slots if is_ours[id(s.module)] is not False)
+        return {s: s.now() for s in slots if s in self.snapshot and can_be_copied(s.now())}
+
+    def keep_own_tensors(self) -> None:
+        """A rewind has written to them, and no optimizer's skip must undo that."""
+        modules = {id(slot.module): slot.module for slot in self.own_tensors()}
+        for state in list(_alive):
+            state._renew_copies(state.inventory.of(modules.values()))
+
+    def main_model(self) -> nn.Module | None:
+        """The one that holds all of the optimizer's parameters, if there is one."""
+        held = ((model, {id(p) for p in model.parameters()}) for model in self._models)
+        return next((model for model, ids in held if ids.issuperset(self._weights())), None)
+
     def first_bad(self) -> tuple[Slot, Kind] | None:
         """A buffer that is not safe to save. This waits."""
         for slot in Inventory(self._named(), self.inventory).slots:

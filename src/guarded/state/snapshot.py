@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from guarded.compiler import private
-from guarded.devices import LAZY_DEVICES, moved
+from guarded.devices import LAZY_DEVICES, STREAM_DEVICES, moved
 from guarded.records.verdict import is_capturing
 from guarded.runtime import capture
 from guarded.state.selecting import bits_of, select_lazily
@@ -150,10 +150,25 @@ class _OneByOne:
         self.take()
 
 
+class _OnHost:
+    """Copies in the host's memory. That is pinned, so a device fills it without a wait.
+
+    They are kept for hundreds of steps, so this does not hold the tensors that they are of.
+    """
+
+    def __init__(self, live: list[Tensor], spare: list[Tensor | None]) -> None:
+        """It writes over each `spare` copy that fits."""
+        pins, self.copies = live[0].device.type in STREAM_DEVICES, list[Tensor]()
+        for tensor, copy in zip(live, spare, strict=True):
+            if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
+                copy = torch.empty_like(tensor, device="cpu", pin_memory=pins)
+            self.copies.append(copy.copy_(tensor, non_blocking=pins))
+
+
 class Snapshot(Generic[Key]):
     """It writes to the tensors that it is given, so pass `.data` to spare their version counters.
 
-    No method makes the host wait, and one that was interrupted can be called again.
+    No method for a skip makes the host wait, and one that was interrupted can be called again.
     """
 
     def __init__(
@@ -163,14 +178,18 @@ class Snapshot(Generic[Key]):
         fresh: Collection[Key] = (),
         judged: Mapping[Key, bool] | None = None,
         recalled: Collection[Key] = (),
+        on_host: bool = False,
     ) -> None:
         """The copies of an `earlier` one are kept in place of the present values, unless `fresh`.
         `spoilt` looks at the `judged` tensors for a NaN, and for a +Inf too where that says True.
-        `Overwritten` holds the `recalled` ones."""
+        `Overwritten` holds the `recalled` ones.
+
+        One `on_host` takes no memory on a device, and takes over that of the `earlier` one for the
+        present values. It goes back only through `put_back_in`."""
         live, values = {key: _plain(tensor) for key, tensor in tensors.items()}, {}
         self._groups: list[_Flat | _OneByOne] = []
         self._flat: list[_Flat] = []
-        self._places: dict[Key, tuple[_Flat | _OneByOne, int]] = {}
+        self._places: dict[Key, tuple[Any, int]] = {}
         if earlier is not None:
             values = {k: earlier.copy_of(k) for k in live if k in earlier and k not in fresh}
             self._share_captured(earlier, live, fresh)
@@ -183,6 +202,10 @@ class Snapshot(Generic[Key]):
         if kinds and is_capturing():  # each replay would start from these copies again
             raise capture.needs_warm_up()
         for (device, _), keys in kinds.items():
+            if on_host:
+                copies = _OnHost([live[key] for key in keys], list(map(values.get, keys)))
+                self._places.update((key, (copies, index)) for index, key in enumerate(keys))
+                continue
             kind = _OneByOne if device.type in LAZY_DEVICES else _Flat
             with torch.inference_mode(False):
                 group = kind([live[k] for k in keys], [values.get(k, live[k]) for k in keys])
@@ -222,7 +245,7 @@ class Snapshot(Generic[Key]):
 
     def copy_of(self, key: Key) -> Tensor:
         group, index = self._places[key]
-        return group.copies[index]
+        return group.copies[index]  # type: ignore[no-any-return]
 
     def memory(self) -> list[Tensor]:
         """All that its operators read or write."""
@@ -255,6 +278,14 @@ class Snapshot(Generic[Key]):
         for group in self._groups:
             group.put_back()
         return Overwritten(parts)
+
+    def put_back_in(self, tensors: Mapping[Key, Tensor]) -> None:
+        """Into those of these that still have the shape of their copy. This may wait."""
+        with torch.inference_mode():
+            for key in filter(self.__contains__, tensors):
+                tensor, copy = _plain(tensors[key]), self.copy_of(key)
+                if tensor.shape == copy.shape:
+                    tensor.copy_(copy)
 
     def put_back_if(self, flag: Tensor) -> Overwritten:
         """Put the copies back if the 0-dim `flag` is not 0, and else take new ones.

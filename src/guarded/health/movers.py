@@ -1,0 +1,59 @@
+"""Find the modules whose figures rose first when the loss did."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from guarded.health.alerts import quoted
+
+History = Sequence[tuple[int, float]]  # the values of one figure, each with its step
+
+_RISEN = 2.0  # times its earlier level
+_EARLIER = 32  # values, whose median is that level
+_MOST_NAMED = 3
+
+
+class Move(NamedTuple):
+    module: str
+    measure: str
+    after: int  # the last step at which the figure was seen to be usual
+    usual: float
+    peak: float
+
+    @property
+    def growth(self) -> float:
+        return self.peak / self.usual if math.isfinite(self.peak) else math.inf
+
+    def __str__(self) -> str:
+        if not math.isfinite(self.peak):
+            return f"{quoted(self.module)}: its {self.measure} is {self.peak}"
+        return (
+            f"{quoted(self.module)}: its {self.measure} rose from {self.usual:.3g} to "
+            f"{self.peak:.3g}, after step {self.after}"
+        )
+
+
+def first_to_move(histories: Mapping[tuple[str, str], History], calm: int) -> list[Move]:
+    """`histories` are by measure and module. Up to the step `calm`, the loss was healthy."""
+    moves = (_move(module, measure, h, calm) for (measure, module), h in histories.items())
+    first: dict[str, Move] = {}
+    for move in sorted(filter(None, moves), key=lambda move: (move.after, -move.growth)):
+        first.setdefault(move.module, move)
+    return list(first.values())[:_MOST_NAMED]
+
+
+def _move(module: str, measure: str, history: History, calm: int) -> Move | None:
+    start = sum(step <= calm for step, _ in history) or max(1, len(history) // 4)
+    earlier = [value for _, value in history[:start][-_EARLIER:]]
+    if not earlier:
+        return None
+    # A figure that is only sampled has few values, and those may still be growing healthily.
+    usual = statistics.median(earlier) if len(earlier) == _EARLIER else max(earlier)
+    for index in range(start, len(history)):
+        if not math.isfinite(history[index][1]):
+            return Move(module, measure, -1, usual, history[index][1])
+        if history[index][1] > max(_RISEN * usual, *earlier) and usual > 0:
+            peak = max(value for _, value in history[index:])
+            return Move(module, measure, history[index - 1][0], usual, peak)
+    return None

@@ -1,0 +1,202 @@
+"""The snapshots of a run: its weights, optimizer state and buffers, and all that `also` names."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from guarded.compiler import private
+from guarded.compiler.dispatch import dense_parts
+from guarded.devices import moved
+from guarded.optim.rewinding.policy import SLOTS
+from guarded.passes.readings import stored
+from guarded.passes.values import can_be_non_finite
+from guarded.records import streams
+from guarded.records.verdict import Verdict
+from guarded.runtime.norms import norms_of
+from guarded.state import host
+from guarded.state.slots import can_be_copied
+from guarded.state.snapshot import Snapshot
+
+Tensors = dict[Hashable, Tensor]
+
+
+class _Stored(NamedTuple):
+    """Stands in an optimizer's state for a tensor that a snapshot has copied."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclasses.dataclass
+class Copy:
+    """One snapshot. It holds no tensor on a device."""
+
+    model: Snapshot[Hashable]
+    state: Snapshot[Hashable]
+    # For each optimizer: by each key of its state, the leaves by their paths, and their structure.
+    trees: list[dict[Any, tuple[dict[Any, Any], Any]]]
+    groups: list[list[dict[str, Any]]]
+    scanned: list[Hashable]  # the weights and the state
+    verdict: Verdict  # the number of steps, and then the norms of those
+
+    def steps(self) -> int:
+        return int(self.verdict.values()[0])
+
+    def norms(self) -> dict[Hashable, float]:
+        """By the id of a weight, and by other keys those of the state."""
+        return dict(zip(self.scanned, self.verdict.values()[1:], strict=True))
+
+
+class Vault:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self.copies: list[Copy] = []
+        self._meant: set[Hashable] | None = None  # what held an Inf from the start, as a mask does
+        self._written: set[str] = set()  # the keys of a group that the step itself writes
+        self._set_aside: list[dict[Any, Any]] = []  # state that is newer than the loaded snapshot
+        self._in_flight: tuple[Any, Tensors] | None = None  # a stream, and what it is reading
+
+    def require_room(self, others: Mapping[Hashable, Tensor], is_whole: bool) -> None:
+        """Before its first step an optimizer has no state, so the size is not `is_whole`."""
+        tensors = {**self._weights(), **others, **self._state()[0]}
+        tensors = {key: t for key, t in tensors.items() if not nn.parameter.is_lazy(t)}
+        once = {id(tensor): dense_parts(tensor) or [stored(tensor)] for tensor in tensors.values()}
+        host.require_room(SLOTS, [part for parts in once.values() for part in parts], is_whole)
+
+    def save(
+        self, slot: int, others: Mapping[Hashable, Tensor], steps: Tensor, overlaps: bool
+    ) -> None:
+        """It never waits. If it `overlaps` with later work, `join` must come before an update."""
+        self.join()
+        self._set_aside = []
+        if self.copies:
+            self.copies[slot] = self._copy(self.copies[slot], others, steps, overlaps)
+            return
+        self.require_room(others, is_whole=True)  # all memory is taken now, and not in the night
+        self.copies = [self._copy(None, others, steps, False) for _ in range(SLOTS)]
+
+    def join(self) -> None:
+        """Let the device, not the host, wait until the optimizer's state has been copied."""
+        if self._in_flight is not None:
+            (stream, _), self._in_flight = self._in_flight, None
+            streams.current(stream.device).wait_stream(stream)
+
+    def is_finite(self, slot: int) -> bool:
+        norms = self.copies[slot].norms()
+        if self._meant is None:
+            self._meant = {key for key, norm in norms.items() if math.isinf(norm)}
+        meant = self._meant
+        return all(math.isfinite(n) or (key in meant and n > 0) for key, n in norms.items())
+
+    def load(self, slot: int, others: Mapping[Hashable, Tensor]) -> None:
+        """In place, so that compiled and captured graphs go on. This waits."""
+        copy, model = self.copies[slot], {**self._weights(), **others}
+        for device in {tensor.device for tensor in model.values()}:
+            streams.finish_all(device)
+        for optimizer, aside in zip(self._optimizers, self._set_aside, strict=False):
+            optimizer.state.update(aside)
+        self._set_aside = [
+            {key: optimizer.state.pop(key) for key in list(optimizer.state) if key not in trees}
+            for optimizer, trees in zip(self._optimizers, copy.trees, strict=True)
+        ]
+        self._rebuild_state(copy)
+        copy.model.put_back_in(_parts(model))
+        copy.state.put_back_in(_parts(self._state()[0]))
+        for optimizer, groups in zip(self._optimizers, copy.groups, strict=True):
+            for group, saved in zip(optimizer.param_groups, groups, strict=False):
+                group.update({key: saved[key] for key in self._written.intersection(saved)})
+
+    @contextlib.contextmanager
+    def watching_groups(self, optimizer: Optimizer) -> Iterator[None]:
+        """Some optimizers keep state in their groups, as Prodigy keeps its estimate of the rate."""
+        before = list(map(dict, optimizer.param_groups))
+        yield
+        for old, group in zip(before, optimizer.param_groups, strict=False):
+            self._written.update(key for key, value in group.items() if old.get(key) is not value)
+        self._written -= {"lr", "params"}
+
+    def _copy(
+        self, earlier: Copy | None, others: Mapping[Hashable, Tensor], steps: Tensor, overlaps: bool
+    ) -> Copy:
+        weights, (state, trees) = self._weights(), self._state()
+        scanned = {key: t for key, t in {**weights, **state}.items() if _can_be_scanned(t)}
+        norms = norms_of([tensor.detach() for tensor in scanned.values()], 2, steps.device)
+        verdict = Verdict(torch.cat([moved(steps, norms.device, norms.dtype), norms]))
+        # The user may write to the weights at any time, but only a step writes to its state.
+        old_model, old_state = (None, None) if earlier is None else (earlier.model, earlier.state)
+        model = Snapshot(_parts({**weights, **others}), old_model, on_host=True)
+        stream = streams.beside(steps.device) if overlaps else None
+        self._in_flight = None if stream is None else (stream, state)
+        with streams.switched_to(stream):
+            of_state = Snapshot(_parts(state), old_state, on_host=True)
+        groups = [list(map(dict, optimizer.param_groups)) for optimizer in self._optimizers]
+        return Copy(model, of_state, trees, groups, list(scanned), verdict)
+
+    def _weights(self) -> Tensors:
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return {id(p): p for g in groups for p in g["params"] if not nn.parameter.is_lazy(p)}
+
+    def _state(self) -> tuple[Tensors, list[dict[Any, tuple[dict[Any, Any], Any]]]]:
+        tensors: Tensors = {}
+        trees: list[dict[Any, tuple[dict[Any, Any], Any]]] = [{} for _ in self._optimizers]
+        for index, optimizer in enumerate(self._optimizers):
+            for key, state in optimizer.state.items():
+                pairs, structure = private.pytree.tree_flatten_with_path(state)
+                leaves = dict(pairs)
+                for path, leaf in pairs:
+                    if isinstance(leaf, Tensor) and leaf.layout is not torch.strided:
+                        leaves[path] = leaf.clone()  # a sparse one changes its size
+                    elif isinstance(leaf, Tensor):
+                        tensors[index, _name(key), path] = leaf
+                        leaves[path] = _Stored(leaf.shape, leaf.dtype, leaf.device)
+                trees[index][key] = leaves, structure
+        return tensors, trees
+
+    def _rebuild_state(self, copy: Copy) -> None:
+        """Give the state its old structure and numbers, around the tensors that it has now."""
+        tensors = self._state()[0]
+        for index, (optimizer, trees) in enumerate(zip(self._optimizers, copy.trees, strict=True)):
+            for key, (leaves, structure) in trees.items():
+                pairs = ((leaf, tensors.get((index, _name(key), p))) for p, leaf in leaves.items())
+                state = private.pytree.tree_unflatten([_leaf(*pair) for pair in pairs], structure)
+                if isinstance(present := optimizer.state.get(key), dict):
+                    present.clear()
+                    present.update(state)
+                else:
+                    optimizer.state[key] = state
+
+
+def _leaf(saved: Any, present: Tensor | None) -> Any:
+    if not isinstance(saved, _Stored):
+        return saved.clone() if isinstance(saved, Tensor) else saved
+    if present is not None and (present.shape, present.dtype) == (saved.shape, saved.dtype):
+        return present
+    return torch.empty(saved.shape, dtype=saved.dtype, device=saved.device)
+
+
+def _name(key: Any) -> Hashable:
+    """Tensors compare by their elements, so in a tuple they cannot serve as a key."""
+    return id(key) if isinstance(key, Tensor) else key
+
+
+def _can_be_scanned(tensor: Tensor) -> bool:
+    is_known = type(tensor) in (Tensor, nn.Parameter) or hasattr(tensor, "to_local")
+    return is_known and can_be_non_finite(tensor) and not tensor.is_meta
+
+
+def _parts(tensors: Mapping[Hashable, Tensor]) -> Tensors:
+    """This rank's memory of them, once each, and without their version counters."""
+    once = {id(tensor): (key, tensor) for key, tensor in reversed(list(tensors.items()))}
+    return {
+        (key, index): part.data
+        for key, tensor in once.values()
+        for index, part in enumerate(dense_parts(tensor))
+        if can_be_copied(part.data)
+    }
