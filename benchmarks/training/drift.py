@@ -13,6 +13,7 @@ from benchmarks.training.tasks import Digits, Task, Text, Weighted
 _START = 100  # the step at which a layer begins to grow
 _MOST_STEPS = 1000
 _RATES = (1.02, 1.05, 1.1)  # of its growth in a step, one for each seed in turn
+_PEAK = 0.3  # the learning rate of a run that diverges
 
 
 class Softplus(nn.Module):
@@ -105,12 +106,17 @@ def _warning(course: Course, layer: str) -> list[str]:
 DRIFT_COLUMNS = ("Growth in a step", "Overflow", "Layer named", "Other alerts")
 
 
-def divergences(seeds: range, steps: int, inner: str, peak: float = 0.3) -> list[list[str]]:
+def rising_rate(step: int, steps: int) -> float:
+    """From the GPT's own rate to the peak in the first half of the run, where it stays."""
+    return Text.rate * (_PEAK / Text.rate) ** min(1, 2 * step / steps)
+
+
+def divergences(seeds: range, steps: int, inner: str) -> list[list[str]]:
     """The GPT has no QK-norm. Nothing is planted; its learning rate just rises far too high."""
     rows, task = [], Text()
 
     def warm_up(step: int, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.param_groups[0]["lr"] = task.rate * (peak / task.rate) ** min(1, 2 * step / steps)
+        optimizer.param_groups[0]["lr"] = rising_rate(step, steps)
 
     for seed in seeds:
         courses = []

@@ -1,6 +1,8 @@
 """Small models on real data, each with a way to spoil one row of a batch."""
 
 import functools
+import importlib
+import inspect
 import pydoc_data.topics
 
 import torch
@@ -25,15 +27,23 @@ class Weighted(nn.Module):
         return (losses.view(len(weights), -1).mean(1) * weights).mean()
 
 
+def perceptron(inputs: int, width: int, outputs: int) -> nn.Module:
+    hidden = nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU()
+    return nn.Sequential(*hidden, nn.Linear(width, outputs))
+
+
 class Text:
     """A GPT that reads Python's language reference, character by character."""
 
     name, rows, length, rate = "GPT", 16, 32, 3e-3
 
+    def topics(self) -> list[str]:
+        return [text for _, text in sorted(pydoc_data.topics.topics.items())]
+
     @functools.cached_property
     def parts(self) -> tuple[Tensor, Tensor]:
         """For training, and held out: every tenth topic."""
-        topics = [text for _, text in sorted(pydoc_data.topics.topics.items())]
+        topics = self.topics()
         texts = "".join(t for i, t in enumerate(topics) if i % 10), "".join(topics[::10])
         train, held_out = (" ".join(text.split()).encode("ascii", "ignore") for text in texts)
         return torch.tensor(list(train)), torch.tensor(list(held_out))
@@ -51,6 +61,15 @@ class Text:
         """Garbled text with far too much weight, as from a wrong reward or importance weight."""
         batch[1][row] = torch.randint(128, (self.length,), generator=random)
         batch[2][row] = factor
+
+
+class Code(Text):
+    """The same GPT on source code from the standard library, which it finds harder."""
+
+    def topics(self) -> list[str]:
+        names = "calendar", "colorsys", "ftplib", "gzip", "locale", "mimetypes", "pickle", "tarfile"
+        source = "".join(inspect.getsource(importlib.import_module(name)) for name in names)
+        return [source[start : start + 2000] for start in range(0, len(source), 2000)]
 
 
 class Digits:
