@@ -1,1 +1,1 @@
-"""Spikes and alerts in runs that train for real. Run `python -m benchmarks.training --help`."""
+"""Spikes, alerts and rewinds in real training. Run `python -m benchmarks.training --help`."""

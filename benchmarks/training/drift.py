@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from benchmarks.training.tasks import Digits, Task, Text, Weighted
 _START = 100  # the step at which a layer begins to grow
 _MOST_STEPS = 1000
 _RATES = (1.02, 1.05, 1.1)  # of its growth in a step, one for each seed in turn
+_WINDOW = 20  # steps whose losses are averaged
 _PEAK = 0.3  # the learning rate of a run that diverges
 
 
@@ -66,7 +67,7 @@ def follow(
         if (fault := optimizer.last_fault) is not None and fault.kind != "spike":
             course.fault = fault
             break
-        course.spikes += [step] if fault is not None and fault.step == step else []
+        course.spikes += [fault.step] if fault and fault.step not in course.spikes else []
         course.alerts += [(step, alert) for alert in optimizer.alerts[len(course.alerts) :]]
         course.losses.append(loss.item())
     course.metrics = optimizer.metrics()
@@ -111,26 +112,39 @@ def rising_rate(step: int, steps: int) -> float:
     return Text.rate * (_PEAK / Text.rate) ** min(1, 2 * step / steps)
 
 
+def running_means(losses: Sequence[float]) -> Tensor:
+    return torch.tensor(losses).unfold(0, _WINDOW, 1).mean(1)
+
+
 def divergences(seeds: range, steps: int, inner: str) -> list[list[str]]:
-    """The GPT has no QK-norm. Nothing is planted; its learning rate just rises far too high."""
+    """The GPT has no QK-norm. Nothing is planted; its learning rate just rises far too high.
+
+    Verdicts arrive late, as on a GPU.
+    """
     rows, task = [], Text()
 
     def warm_up(step: int, optimizer: torch.optim.Optimizer) -> None:
         optimizer.param_groups[0]["lr"] = rising_rate(step, steps)
+        clock.tick()
 
     for seed in seeds:
         courses = []
         for every in (50, 10):
             torch.manual_seed(seed)
-            courses.append(follow(task, task.model(), seed, inner, warm_up, steps, False, every))
+            with guarded.testing.held_back(2) as clock:
+                courses.append(
+                    follow(task, task.model(), seed, inner, warm_up, steps, False, every)
+                )
         course = courses[0]  # sampling changes no weight, so both runs took this one
-        means = torch.tensor(course.losses).unfold(0, 20, 1).mean(1)
+        means = running_means(course.losses)
         best = int(means.argmin())
         worse = (means[best:] > 1.1 * means[best]).nonzero().flatten().tolist()
+        worse_at = best + worse[0] + _WINDOW if worse else None
         rows.append(
             [
-                f"{means[best]:.2f} at step {best + 20}",
-                f"step {best + worse[0] + 20}" if worse else "never",
+                f"{means[best]:.2f} at step {best + _WINDOW}",
+                "never" if worse_at is None else f"step {worse_at}",
+                _loss_alert(course, worse_at),
                 f"{means[-1]:.2f}" if course.fault is None else f"NaN at step {course.fault.step}",
                 f"{len(course.spikes)}, from step {course.spikes[0]}" if course.spikes else "0",
                 *map(_first_alert, courses),
@@ -139,14 +153,22 @@ def divergences(seeds: range, steps: int, inner: str) -> list[list[str]]:
     return rows
 
 
-def _first_alert(course: Course) -> str:
-    if not course.alerts:
+def _loss_alert(course: Course, worse_at: int | None) -> str:
+    steps = [step for step, alert in course.alerts if alert.measure == "loss"]
+    if not steps:
         return "none"
-    step, alert = course.alerts[0]
+    return f"step {steps[0]}" + ("" if worse_at is None else f" ({steps[0] - worse_at:+})")
+
+
+def _first_alert(course: Course) -> str:
+    others = [(step, alert) for step, alert in course.alerts if alert.measure != "loss"]
+    if not others:
+        return "none"
+    step, alert = others[0]
     return f"step {step}: `{alert.module}`, {alert.measure} {alert.value:,.0f}"
 
 
 DIVERGENCE_COLUMNS = (
-    *("Best loss", "10% worse at", "Last loss", "Spikes skipped"),
-    *("First alert", "With health_every=10"),
+    *("Best loss", "10% worse at", "Alert on the loss", "Last loss", "Spikes skipped"),
+    *("First other alert", "With health_every=10"),
 )
