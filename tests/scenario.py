@@ -4,8 +4,6 @@ Of six steps, step 1 has the bad batch and step 4 the fault. A checkpoint is sav
 """
 
 import contextlib
-import re
-from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -141,9 +139,3 @@ def assert_blames_the_layer(fault):
     assert (fault.step, fault.kind, fault.op) == (BAD_LAYER, "inf", "div"), fault
     assert fault.module.endswith(LAYER), fault
     assert LINE in str(fault), fault
-
-
-def code_of(page):
-    """The example on a page of the manual that tests/test_manual.py leaves to these tests."""
-    text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
-    return re.search(r"<!-- run by .*? -->\n```python\n(.*?)```", text, re.DOTALL)[1]

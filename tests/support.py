@@ -1,6 +1,8 @@
 """What many test files share."""
 
 import linecache
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,3 +36,10 @@ def logged_by(action, caplog):
 
 def source_of(fault):
     return linecache.getline(fault.file, fault.line).strip()
+
+
+def code_of(page, test_file):
+    """The example on a page of the manual that tests/test_manual.py leaves to that file."""
+    text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
+    mark = rf"<!-- run by \S*/{re.escape(Path(test_file).name)} -->"
+    return re.search(rf"{mark}\n```python\n(.*?)```", text, re.DOTALL)[1]

@@ -1,25 +1,20 @@
-"""The loop of docs/accelerate.md, run as it stands."""
-
-import re
-from pathlib import Path
+"""The loop for accelerate in docs/trainers.md, run as it stands."""
 
 import pytest
 import torch
+from support import code_of
 
 import guarded
 
 accelerate = pytest.importorskip("accelerate")
 events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
-PAGE = Path(__file__).parents[2] / "docs" / "accelerate.md"
-
 
 def test_the_documented_loop(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    (code,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
     loop = {"__name__": "loop"}
-    exec(code, loop)
+    exec(code_of("trainers.md", __file__), loop)
 
     torch.manual_seed(0)
     torch.randn(32, 5)

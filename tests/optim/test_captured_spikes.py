@@ -1,6 +1,5 @@
 """The spike rule inside a graph that runs none of our Python."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import code_of
 
 import guarded
 from guarded.testing import held_back
@@ -53,9 +53,8 @@ def test_a_history_is_saved_from_replays_and_loaded_into_them(train):
 
 @pytest.mark.gpu
 def test_the_example_of_the_manual():
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/capture.md").read_text(), re.DOTALL)
     names = {}
-    exec(code, names)
+    exec(code_of("devices.md", __file__), names)
     assert names["optimizer"].stats.skipped == 1
 
 

@@ -10,6 +10,7 @@ import scenario
 import torch
 from ranks import Ranks
 from scenario import BAD_BATCH, BAD_LAYER, SAVED, STEPS
+from support import code_of
 
 import guarded
 
@@ -164,7 +165,7 @@ def test_a_spike_is_skipped_and_only_an_overflow_lowers_the_scale(ranks):
 
 def run_the_page(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    (script := Path(folder, f"page{rank}.py")).write_text(scenario.code_of("deepspeed.md"))
+    (script := Path(folder, f"page{rank}.py")).write_text(code_of("trainers.md", __file__))
     runpy.run_path(str(script))
 
 

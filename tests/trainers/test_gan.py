@@ -1,4 +1,4 @@
-"""A WGAN with two optimizers and a gradient penalty, set up as docs/gans.md says."""
+"""A WGAN with two optimizers and a gradient penalty, set up as docs/optimizers.md says."""
 
 import copy
 

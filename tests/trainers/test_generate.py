@@ -1,4 +1,4 @@
-"""`generate()` of an encoder-decoder model in float16, set up as docs/transformers.md says."""
+"""`generate()` of an encoder-decoder model in float16, set up as docs/symptoms.md says."""
 
 import pytest
 import torch

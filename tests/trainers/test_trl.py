@@ -6,6 +6,7 @@ import pytest
 import scenario
 import transformers
 from scenario import BAD_BATCH, STEPS
+from support import code_of
 
 import guarded
 
@@ -21,7 +22,7 @@ def make(tmp_path):
     import peft
     import tokenizers
 
-    exec(scenario.code_of("transformers.md"), page := {})
+    exec(code_of("trainers.md", __file__), page := {})
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
