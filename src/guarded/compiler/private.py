@@ -44,10 +44,6 @@ foreach_norm = torch._foreach_norm
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
-def foreach_scaling() -> OpOverload:
-    return torch.ops.aten._foreach_mul.Scalar
-
-
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
