@@ -155,7 +155,7 @@ class Experiment:
     def _forwards(self) -> list[Record]:
         """This forward graph, and the others of the model's call whose inputs are still there."""
         own = self.run.forward or self.run
-        others = (run for reference in own.step.records if (run := reference()) and run is not own)
+        others = (run for run in own.step.runs() if run is not own)
         return [own, *(run for run in others if run.kept and run.call.given is own.call.given)]
 
     def _can_permute(self, run: Record, rows: Indices) -> bool:

@@ -1,6 +1,5 @@
 """Follow a value from one run to another, across graph breaks and eager code."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -24,7 +23,7 @@ def producers(run: Record, argument: int) -> list[Hop]:
     link = run.links.get(argument)
     if link is None:
         return []
-    earlier = list(runs_before(run))
+    earlier = runs_before(run)
     hops = [
         Hop(Site(other, node), True)
         for other in earlier
@@ -35,9 +34,9 @@ def producers(run: Record, argument: int) -> list[Hop]:
         behind = records_behind(link.grad_fn)
     elif run.call.recomputes and link.from_caller:
         # A backward recomputes its checkpoints last to first, each from inputs with no history.
-        runs = [reference() for reference in run.step.records]
+        runs = run.step.runs()
         later = runs[runs.index(run) + 1 :] if run in runs else []
-        behind = [r for r in later if r is not None and r.call.recomputes and r.program.trains]
+        behind = [r for r in later if r.call.recomputes and r.program.trains]
     else:
         behind = [] if link.from_caller else earlier[:1]
     if hops and (link.grad_fn is None or record_of(link.grad_fn) is not None):
@@ -106,8 +105,8 @@ def results(run: Record) -> list[Site]:
     return [Site(run, node) for _, node in run.program.signature.results]
 
 
-def runs_before(run: Record) -> Iterator[Record]:
+def runs_before(run: Record) -> list[Record]:
     """The earlier forward runs of the same step, latest first."""
-    runs = [reference() for reference in run.step.records]
+    runs = run.step.runs()
     position = runs.index(run) if run in runs else len(runs)
-    return (other for other in reversed(runs[:position]) if other is not None)
+    return runs[:position][::-1]

@@ -57,6 +57,10 @@ class Step:
         if len(self.records) > MOST_LINKED:
             del self.records[0]
 
+    def runs(self) -> list["Record"]:
+        """The records of its forwards that are still alive, in the order in which they ran."""
+        return [run for reference in self.records if (run := reference()) is not None]
+
     def take_hold(self) -> None:
         """The backward has begun: keep the inputs that were held weakly and are still there."""
         cells, self.held_weakly = self.held_weakly, ()

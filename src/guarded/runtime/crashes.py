@@ -89,9 +89,9 @@ def _in_an_eager_model() -> Fault | None:
 
 
 def _latest_nan(step: Step) -> Fault | None:
-    runs = [] if step.reported else [reference() for reference in reversed(step.records)]
+    runs = [] if step.reported else step.runs()
     with _logging_failure():
-        for run in filter(None, runs):
+        for run in reversed(runs):
             fired = [run.program.probes[i] for i in run.fired() if i not in run.harmless]
             nans = [probe for probe, value in run.probed() if probe in fired and math.isnan(value)]
             if nans and run.explain is None:

@@ -268,8 +268,7 @@ class _Watch(torch.overrides.TorchFunctionMode):
 
 
 def _has_eager_code_in_a_call(step: Step) -> bool:
-    runs = filter(None, (reference() for reference in step.records))
-    return bool(step.invocation) or any(run.program.is_part for run in runs)
+    return bool(step.invocation) or any(run.program.is_part for run in step.runs())
 
 
 def _note_gradients(notebooks: list[_Notebook], takers: list[Any], made: Any, _: Any) -> None:

@@ -167,8 +167,7 @@ def _is_in_a_graph(found: Finding, entry: Entry) -> bool:
 
 
 def _compiled_places(run: Record) -> set[Place | None]:
-    runs = filter(None, (reference() for reference in run.step.records))
-    graphs = {other.program.gm for other in (run, *runs)}
+    graphs = {other.program.gm for other in (run, *run.step.runs())}
     traces = {node.stack_trace or "" for gm in graphs for node in gm.graph.nodes}
     return {places.innermost(places.parse_stack(trace)) for trace in traces} - {None}
 
@@ -240,8 +239,8 @@ def _bad_argument(found: Finding, memory: Memory, elsewhere: Container[int] = ()
 
 def _taken_only_from(run: Record) -> set[int]:
     """What no graph before this one has taken, such as labels, has not come through eager code."""
-    earlier = list(links.runs_before(run))
-    later = (other for ref in run.step.records if (other := ref()) and other not in earlier)
+    earlier = links.runs_before(run)
+    later = (other for other in run.step.runs() if other not in earlier)
     return _taken_by(later) - _taken_by(earlier)
 
 

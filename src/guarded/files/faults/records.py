@@ -99,7 +99,7 @@ def encode(
     return {
         "graphs": programs,
         "runs": entries,
-        "steps": [[numbers[run] for run in _runs_of(step) if run in numbers] for step in steps],
+        "steps": [[numbers[run] for run in step.runs() if run in numbers] for step in steps],
         "batch": [numbers[run] for run in faulty.records],
         "trains": faulty.trains,
         "sink": [numbers[sink[0]], list(sink[0].program.probes).index(sink[1])],
@@ -168,15 +168,11 @@ def _runs_around(faulty: Entry) -> list[Record]:
     for run in runs:
         near = [other for link in run.links.values() for other in _runs_behind(link)]
         near += [run.forward] if run.forward else []
-        near += [] if run.step in steps else _runs_of(run.step)
+        near += [] if run.step in steps else run.step.runs()
         steps.add(run.step)
         runs += [other for other in dict.fromkeys(near) if other not in seen]
         seen.update(near)
     return runs
-
-
-def _runs_of(step: Step) -> list[Record]:
-    return [run for reference in step.records if (run := reference()) is not None]
 
 
 def _runs_behind(link: Link) -> list[Record]:
