@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -162,11 +162,8 @@ def node_of_forward() -> Any:
 
 def roots_of_backward(thread: int) -> Sequence[Any]:
     """What the running backward has started from. `thread` has called it, and waits for it."""
-    frame: Any = sys._getframe(1)
-    if thread != threading.get_ident():
-        frame = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code is not _ENGINE:
-        frame = frame.f_back
+    is_here = thread == threading.get_ident()
+    frame = _nearest(_ENGINE, sys._getframe(1) if is_here else sys._current_frames().get(thread))
     return () if frame is None else frame.f_locals["t_outputs"]
 
 
@@ -188,8 +185,12 @@ def outermost_compiled_call() -> FrameType | None:
 
 
 def innermost_compiled_call() -> FrameType | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _COMPILED_CALL:
+    return _nearest(_COMPILED_CALL, sys._getframe(1))
+
+
+def _nearest(code: CodeType | None, frame: FrameType | None) -> FrameType | None:
+    """The first frame that runs this code, from `frame` outwards."""
+    while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return frame
 
@@ -350,22 +351,14 @@ def around_compiled_calls(
 
 def outermost_call(compiled: FrameType | None, variables: Any) -> tuple[Any, Any, Any]:
     """Its target, args and kwargs. `variables` are those of the outermost call of a module."""
-    frame = compiled
-    while frame is not None and frame.f_code is not _MODULE_CALL:
-        frame = frame.f_back
-    if frame is None and compiled is not None:  # no module is around the compiled function
-        return call_in(compiled)
+    if compiled is not None and _nearest(_MODULE_CALL, compiled) is None:
+        return call_in(compiled)  # no module is around the compiled function
     return variables["self"], variables["args"], variables["kwargs"]
 
 
 def is_nested_backward() -> bool:
     """Whether this backward was started inside another, as a reentrant checkpoint does."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _ENGINE:
-        frame = frame.f_back
-    while frame is not None and frame.f_code is not _FUNCTION_BACKWARD:
-        frame = frame.f_back
-    return frame is not None
+    return _nearest(_FUNCTION_BACKWARD, _nearest(_ENGINE, sys._getframe(1))) is not None
 
 
 def is_module_call(frame: FrameType) -> bool:
