@@ -51,12 +51,6 @@ class Guard:
     autocast: tuple[str, torch.dtype] | None = None  # AOTAutograd hides it while the graph runs
     grad_enabled: bool = False  # this too
 
-    def __call__(
-        self, gm: GraphModule, compile: inner.Compile, *, backward: bool, recycles_outputs: bool
-    ) -> inner.Boxed:
-        probed, added, prepared = self.probe(gm, backward)
-        return self.wrap(prepared, compile(probed, added), recycles_outputs)
-
     def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Probed]:
         # The compiler changes the graph that it is given, and so do we.
         clean, probed = inner.copy_of(gm), inner.copy_of(gm)

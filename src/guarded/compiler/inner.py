@@ -30,12 +30,6 @@ FOREIGN = {
 Boxed = Callable[[list[Any]], Any]
 
 
-class Compile(Protocol):
-    """Compiles a graph that has `added` outputs more than AOTAutograd knows of."""
-
-    def __call__(self, gm: GraphModule, added: int) -> Boxed: ...
-
-
 class Hook(Protocol):
     def probe(self, gm: GraphModule, backward: bool) -> tuple[GraphModule, int, Any]:
         """The graph to compile, how many outputs it has gained, and what `wrap` needs."""
@@ -146,8 +140,8 @@ def compile_with_aot_eager(
     gm: GraphModule, example_inputs: Sequence[Any], hook: Hook
 ) -> Callable[..., Any]:
     def compile_part(backward: bool, part: GraphModule, inputs: Sequence[Any]) -> Boxed:
-        probed, added, prepared = hook.probe(part, backward)
-        return wrap(prepared, run_as_is(probed, added), False)
+        probed, _, prepared = hook.probe(part, backward)
+        return wrap(prepared, run_as_is(probed), False)
 
     with wrapping_graphs(hook, "the graphs that AOTAutograd makes") as wrap, tracing_every_time():
         return aot_eager(
@@ -177,7 +171,7 @@ def compile_unguarded(
     return compile_fx(gm, example_inputs, config_patches=settings)
 
 
-def run_as_is(gm: GraphModule, added: int) -> Boxed:
+def run_as_is(gm: GraphModule) -> Boxed:
     return boxed_nop(gm, [])
 
 

@@ -27,5 +27,7 @@ def guard(gm: GraphModule, options: Options, boxed: bool) -> Callable[..., Any]:
         node.stack_trace = node.stack_trace or ""
     if options.uninitialised is not None:
         fill_uninitialised(gm, options.uninitialised)
-    run = Guard(options, arguments)(gm, inner.run_as_is, backward=backward, recycles_outputs=False)
+    hook = Guard(options, arguments)
+    probed, _, prepared = hook.probe(gm, backward)
+    run = hook.wrap(prepared, inner.run_as_is(probed), recycles_outputs=False)
     return run if boxed else lambda *inputs: run(list(inputs))
