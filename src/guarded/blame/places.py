@@ -1,5 +1,6 @@
 """From a node back to what the user wrote: the operator, its source line and its inputs."""
 
+import functools
 import linecache
 import operator
 import os
@@ -117,7 +118,12 @@ def operator_name(site: Site) -> str:
 
 def operator_of_node(node: Any) -> str:
     """Of an autograd node: `log_softmax` for `LogSoftmaxBackward0`."""
-    name = re.sub(r"Backward\d*$", "", engine.name_of(node).rpartition("::")[2])
+    return _operator_behind(engine.name_of(node))
+
+
+@functools.lru_cache(maxsize=4096)  # a healthy step asks about the nodes of an eager loss
+def _operator_behind(node_name: str) -> str:
+    name = re.sub(r"Backward\d*$", "", node_name.rpartition("::")[2])
     return public_name(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower())
 
 

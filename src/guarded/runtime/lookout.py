@@ -19,8 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from guarded.blame import names
-from guarded.blame.eager import notes, stretch
+from guarded.blame import names, places
+from guarded.blame.eager import notes
 from guarded.blame.eager.notes import Extent, Note, Page, Unplaced, is_plain
 from guarded.blame.finding import Finding, with_rows
 from guarded.blame.marks import Blank
@@ -112,7 +112,7 @@ class _Noting(dispatch.UntracedMode):
         note, node = Note(op, caller, leaves, spec), engine.current_node()
         self.operators += node is None
         if node is not None and (caller.place is None or _is_written_by_hand(node)):
-            note.derivative_of = stretch.operator_of(node)
+            note.derivative_of = places.operator_of_node(node)
             key = dispatch.node_number(node), note.derivative_of.replace("_", "")
             known = (page.forwards[key] for page in tuple(self.pages) if key in page.forwards)
             if (forward := next(known, None)) is not None:

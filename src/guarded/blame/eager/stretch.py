@@ -39,7 +39,6 @@ _TABLE: dict[str, tuple[str, Callable[..., Any]]] = {
 _RISKY = {op: row for ops, row in _TABLE.items() for op in ops.split()}
 # With no saved value to tell, these may only have passed on what another operand gave them.
 _NEED_A_VALUE = ("div", "xlogy", "pow", "nll_loss", "mean")
-_operators: dict[type, str] = {}  # by the type of a node
 
 
 class Operation(NamedTuple):
@@ -76,23 +75,14 @@ def of_nodes(nodes: Sequence[Any]) -> Stretch:
             leaves.append(leaf)
         elif record_of(node) is None:
             length += 1
-            if operator_of(node) in _RISKY and not hasattr(node, "apply"):
+            if places.operator_of_node(node) in _RISKY and not hasattr(node, "apply"):
                 risky.append(node)
     risky = sorted(risky[:_MOST_OPERATIONS], key=dispatch.node_number)
     return Stretch(list(map(_operation, risky)), leaves, length)
 
 
-def operator_of(node: Any) -> str:
-    """`places.operator_of_node`, worked out once for each of torch's types of node."""
-    if hasattr(node, "apply") or type(node).__name__ == "CppFunction":
-        return places.operator_of_node(node)
-    if type(node) not in _operators:
-        _operators[type(node)] = places.operator_of_node(node)
-    return _operators[type(node)]
-
-
 def _operation(node: Any) -> Operation:
-    op = operator_of(node)
+    op = places.operator_of_node(node)
     return Operation(op, [_small(engine.saved_by(node, name)) for name in _RISKY[op][0].split()])
 
 
