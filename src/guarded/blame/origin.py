@@ -1,8 +1,9 @@
 """What either tier of blame finds."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from guarded.blame.finding import Finding
@@ -25,6 +26,18 @@ class Origin:
     inputs_are_later: bool = False  # they were computed from buffers that have changed since
     caveat: str | None = None  # why it is not exact
     replays: Mapping[Record, Replay] = dataclasses.field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def if_possible(what: str) -> Iterator[None]:
+    """For a search that only adds to a report or an error, which matters more than it does.
+
+    A replay may run out of memory, and after an assertion on a GPU nothing can be read.
+    """
+    try:
+        yield
+    except Exception:
+        log.debug("looking for %s failed", what, exc_info=True)
 
 
 def failure(error: Exception, phase: Phase, kind: Kind, reached: str | None = None) -> Finding:

@@ -4,12 +4,10 @@ Rows are named by experiment: the graph is replayed with other rows of the same 
 place, and the fault must go away. `_confirmed` then checks that they are the caller's samples.
 """
 
-import contextlib
 import dataclasses
 import itertools
-import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,34 +16,23 @@ from torch.fx import Node
 from guarded.blame import marks
 from guarded.blame.experiments import Batch, Experiment, Indices, replaced
 from guarded.blame.finding import Finding
-from guarded.blame.origin import Origin
+from guarded.blame.origin import Origin, if_possible
 from guarded.blame.replay import Replay, plain_eager, replay
 from guarded.passes import readings
 from guarded.records.record import Record
 
-log = logging.getLogger("guarded")
-
+_SOUGHT = "the samples of a fault"
 _MOST_REPLAYS = 64  # after this many, the search for one fault looks for no further row
 _MOST_HINTS = 3
 _LEAST_GAIN = 1.05  # by which taking out a row must lower the gradient's norm
 _SATURATING = 16.0  # from about here on, a sigmoid in float32 gives exactly 1
 
 
-@contextlib.contextmanager
-def _if_possible() -> Iterator[None]:
-    """The report of a fault matters more than its samples, and a replay may run out of memory."""
-    try:
-        with plain_eager():
-            yield
-    except Exception:
-        log.debug("the samples of a fault were not found", exc_info=True)
-
-
 def with_samples(found: Finding, origin: Origin) -> Finding:
     """For a NaN or an Inf. `origin` is where the graphs' own blame ends."""
     run, node = origin.sites[0]
     rows: Indices = ()
-    with _if_possible():
+    with if_possible(_SOUGHT), plain_eager():
         if found.phase in ("input", "outside") and node.op == "placeholder":
             rows = _arrived_bad(run, [node], may_be_most=found.phase == "input")
         elif found.phase in ("forward", "backward") and origin.exact:
@@ -55,7 +42,7 @@ def with_samples(found: Finding, origin: Origin) -> Finding:
 
 def behind_a_loss(runs: Iterable[Record]) -> tuple[int, ...]:
     """For a loss in eager code: the rows whose gradients came back from it bad."""
-    with _if_possible():
+    with if_possible(_SOUGHT), plain_eager():
         for run in runs:
             if run.forward is not None and run.is_unusual():
                 return tuple(_arrived_bad(run, list(run.program.signature.tangents)))
@@ -147,7 +134,7 @@ def of_spike(
     Their `norm` was `growth` times the usual one, and `room` times would have been no spike.
     """
     assert run.forward is not None
-    with _if_possible():
+    with if_possible(_SOUGHT), plain_eager():
         nodes = [node for index, node in run.program.signature.gradients if index in weights]
         experiment = Experiment(run, replay(run, replay(run.forward, None)))
 

@@ -9,7 +9,6 @@ import dataclasses
 import logging
 import math
 import sys
-from collections.abc import Iterator
 
 import torch
 
@@ -18,6 +17,7 @@ from guarded.blame.exact import exact_origin
 from guarded.blame.finding import describe
 from guarded.blame.links import Site
 from guarded.blame.marks import Mark
+from guarded.blame.origin import if_possible
 from guarded.blame.replay import Assumptions, Replay, plain_eager, require_safe
 from guarded.fault import Fault, NonFiniteError
 from guarded.records.entry import Entry
@@ -27,6 +27,7 @@ from guarded.runtime import core, steps
 log = logging.getLogger("guarded")
 
 _HELD_A_NAN = "the forward before this error held a NaN: "
+_SOUGHT = "a NaN behind an error"
 _TOLD = "_guarded_told"
 
 
@@ -52,7 +53,7 @@ def explain_graph(error: BaseException, run: Record) -> None:
         return
     run = dataclasses.replace(run, program=dataclasses.replace(run.program, probes=()))
     attempt, entry = Replay(run, Assumptions(), None), Entry([run])
-    with _logging_failure(), plain_eager():
+    with if_possible(_SOUGHT), plain_eager():
         require_safe(run)
         with contextlib.suppress(RuntimeError, IndexError):
             attempt.play()
@@ -81,7 +82,7 @@ def _may_come_from_a_nan(error: BaseException) -> bool:
 
 
 def _in_an_eager_model() -> Fault | None:
-    with _logging_failure():
+    with if_possible(_SOUGHT):
         for owner in core.runtime.live_owners():
             if (fault := owner.nan_behind_an_error()) is not None:
                 return fault
@@ -90,7 +91,7 @@ def _in_an_eager_model() -> Fault | None:
 
 def _latest_nan(step: Step) -> Fault | None:
     runs = [] if step.reported else step.runs()
-    with _logging_failure():
+    with if_possible(_SOUGHT):
         for run in reversed(runs):
             fired = [run.program.probes[i] for i in run.fired() if i not in run.harmless]
             nans = [probe for probe, value in run.probed() if probe in fired and math.isnan(value)]
@@ -100,12 +101,3 @@ def _latest_nan(step: Step) -> Fault | None:
                 found = faults.finding_of(origin, entry, run, None)
                 return steps.numbered(describe(found, step.number), run)
     return None
-
-
-@contextlib.contextmanager
-def _logging_failure() -> Iterator[None]:
-    """The user's error matters more, and after an assertion on a GPU nothing can be read."""
-    try:
-        yield
-    except Exception:
-        log.debug("looking for a NaN behind an error failed", exc_info=True)
