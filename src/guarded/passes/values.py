@@ -1,11 +1,13 @@
 """What is known about the value of a node before the graph runs."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from guarded.compiler.private import pytree
 from guarded.passes.operators import Form, rule_of
 
 
@@ -30,6 +32,12 @@ def static_numel(node: Node) -> int | None:
 def likely_size(size: int | torch.SymInt) -> int:
     """The size that a graph was compiled for, or 0 if it depends on data."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def tensors_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    """The fake tensors among the recorded values of these nodes."""
+    leaves = pytree.tree_leaves([node.meta.get("val") for node in nodes])
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def is_probeable(node: Any) -> bool:

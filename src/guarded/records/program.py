@@ -20,7 +20,7 @@ from guarded.passes import graphs
 from guarded.passes.counts import is_a_loss, is_figure_of_counts
 from guarded.passes.operators import draws
 from guarded.passes.plan import Probe, Role
-from guarded.passes.values import dtype_of, is_floating, static_numel
+from guarded.passes.values import dtype_of, is_floating, likely_size, static_numel, tensors_of
 
 Place = tuple[str, int]
 
@@ -86,7 +86,7 @@ class Program:
         self.key = next(_keys)
         self.uses_float16 |= any(dtype_of(node) is torch.float16 for node in nodes)
         self.random_devices = _random_devices(self.gm)
-        devices = dict.fromkeys([torch.device("cpu"), *(v.device for v in _tensors(self.inputs))])
+        devices = dict.fromkeys([torch.device("cpu"), *(v.device for v in tensors_of(self.inputs))])
         self.devices = list(devices)
         self.footprint = _bytes([*self.inputs, *self.gm.graph.output_node().all_input_nodes])
         self.activations = [
@@ -159,7 +159,7 @@ def _random_devices(gm: GraphModule) -> list[torch.device]:
     for module in gm.modules():
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
             if draws(node):
-                devices.update(value.device for value in _tensors([node]))
+                devices.update(value.device for value in tensors_of([node]))
     return list(devices)
 
 
@@ -168,17 +168,7 @@ def _has_layouts(node: Node) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim() > 1
 
 
-def _tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
-    values = [node.meta.get("val") for node in nodes]
-    flat = [part for v in values for part in (v if isinstance(v, list | tuple) else (v,))]
-    return [value for value in flat if isinstance(value, torch.Tensor)]
-
-
 def _bytes(nodes: Iterable[Node]) -> int:
     """An estimate, at the sizes that the graph was compiled for."""
-    values = _tensors(dict.fromkeys(nodes))
-    return sum(math.prod(map(_hint, value.shape)) * value.element_size() for value in values)
-
-
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else int(size.node.hint or 0)
+    values = tensors_of(dict.fromkeys(nodes))
+    return sum(math.prod(map(likely_size, value.shape)) * value.element_size() for value in values)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from guarded.compiler.private import pytree
 from guarded.compiler.randomness import STAND_INS
 from guarded.files.faults import operators, values
 from guarded.files.faults.container import FaultFileError
 from guarded.files.faults.tensors import TensorTable, dtype_name, hollow
 from guarded.passes.operators import Form, draws, rule_of
+from guarded.passes.values import tensors_of
 
 _PLAIN_META = ("stack_trace", "seq_nr", "partitioner_tag")
 _MODULE_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
@@ -96,7 +96,7 @@ def _target(entry: dict[str, Any], gm: GraphModule, tensors: Sequence[Tensor]) -
 def _is_portable(node: Node) -> bool:
     if node.op != "call_function" or not operators.runs_on_cpu(node.target):
         return False
-    touched = _tensors_of(node, *node.all_input_nodes)
+    touched = tensors_of([node, *node.all_input_nodes])
     if all(tensor.device.type == "cpu" for tensor in touched):
         return True
     # Devices differ in their generators, and in which precisions one kernel may mix.
@@ -106,11 +106,6 @@ def _is_portable(node: Node) -> bool:
 
 def _draws(node: Node) -> bool:
     return draws(node) or node.target in STAND_INS
-
-
-def _tensors_of(*nodes: Node) -> list[Tensor]:
-    leaves = pytree.tree_leaves([node.meta.get("val") for node in nodes])
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _encode_meta(meta: dict[str, Any]) -> dict[str, Any]:
