@@ -50,8 +50,14 @@ def roots(run: Record) -> list[nn.Module]:
 
 def models(called: "weakref.ref[nn.Module] | None" = None) -> list[nn.Module]:
     """The registered ones, latest first, and then the one that was called."""
-    known = [reference() for reference in (*reversed(_registered), *([called] if called else []))]
-    return [uncompiled(model) for model in known if model is not None]
+    known = map(module_at, (*reversed(_registered), called))
+    return [model for model in known if model is not None]
+
+
+def module_at(reference: "weakref.ref[nn.Module] | None") -> nn.Module | None:
+    """The module without its wrappers, if there is one and it is still alive."""
+    module = None if reference is None else reference()
+    return None if module is None else uncompiled(module)
 
 
 def of_module(module: object, within: Iterable[nn.Module]) -> str | None:
@@ -187,8 +193,6 @@ def _shared(first: list[str], second: list[str]) -> int:
 
 
 def caller_name(run: Record) -> tuple[str | None, str | None]:
-    module = run.module() if run.module else None
-    if module is None:
+    if (module := module_at(run.module)) is None:
         return None, None
-    module = uncompiled(module)
     return of_module(module, roots(run)) or "", type(module).__name__

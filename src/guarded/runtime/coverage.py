@@ -120,8 +120,8 @@ class Census:
         if run.call.recomputes:
             return
         program, (caller, _) = run.program, names.caller_name(run)
-        module = None if run.module is None else run.module()
-        held = {id(frames.uncompiled(module)) if module is not None else 0, *map(id, run.state)}
+        module = names.module_at(run.module)
+        held = {id(module) if module is not None else 0, *map(id, run.state)}
         holders = (m for m in names.roots(run) if not held.isdisjoint(map(id, _contents(m))))
         tally = self._tally_of(model := next(holders, None))
         found = names.modules_in(run)

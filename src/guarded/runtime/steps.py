@@ -11,7 +11,6 @@ from torch import Tensor
 
 from guarded.blame import names
 from guarded.compiler import optimizers
-from guarded.compiler.frames import uncompiled
 from guarded.fault import Fault
 from guarded.ranks import remember_rank
 from guarded.records.entry import Entry
@@ -135,8 +134,7 @@ def _count_for(weights: set[int]) -> Count | None:
 def _weights_around(runs: list[Record]) -> set[int]:
     """The ids of their own, and of those of the models that hold them. Others may be registered."""
     own = {id(v) for run in runs for v in (run.forward or run).state if isinstance(v, Tensor)}
-    called = None if runs[0].call.root is None else runs[0].call.root()
-    called = None if called is None else uncompiled(called)
+    called = names.module_at(runs[0].call.root)
     for root in names.roots(runs[0]):
         if root is called or not own.isdisjoint(map(id, root.parameters())):
             own.update(map(id, root.parameters()))

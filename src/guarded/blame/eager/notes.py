@@ -20,7 +20,6 @@ from guarded.blame.marks import Blank, Mark
 from guarded.blame.tracing import report
 from guarded.blame.tracing.events import Event, Label, Scene
 from guarded.blame.tracing.logbook import Read, Region, Write, writers
-from guarded.compiler import frames
 from guarded.compiler.dispatch import dense_parts
 from guarded.compiler.frames import Caller
 from guarded.compiler.private import pytree
@@ -246,13 +245,16 @@ class MarkedPages:
 
     def _scene(self, note: Note) -> Scene:
         forward = note.forward or note
-        place, module = note.caller.place or forward.caller.place, _module_of(forward)
+        place, module = (
+            note.caller.place or forward.caller.place,
+            names.module_at(forward.caller.module),
+        )
         name = self.names.get(id(module))
         return Scene(place, name, None if name is None else type(module).__name__)
 
     def _label(self, storage: Any, note: Note) -> Label | None:
         """For a weight or buffer of the module that the operator ran in."""
-        module = _module_of(note)
+        module = names.module_at(note.caller.module)
         state = [] if module is None else [*module.named_parameters(), *module.named_buffers()]
         for name, value in state:
             if is_plain(value) and value.untyped_storage() is storage:
@@ -269,11 +271,6 @@ class MarkedPages:
                     return False
                 may_hold_two |= len(mark.operands()) + (rule.risk is Risk.DOMAIN) > 1
         return True
-
-
-def _module_of(note: Note) -> nn.Module | None:
-    module = None if note.caller.module is None else note.caller.module()
-    return None if module is None else frames.uncompiled(module)
 
 
 def _as_it_is(found: Unplaced) -> Finding:

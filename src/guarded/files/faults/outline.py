@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from guarded.blame import names
-from guarded.compiler.frames import uncompiled
 from guarded.files.faults.tensors import TensorTable
 from guarded.records.record import Record
 
@@ -30,12 +29,8 @@ class Outline(nn.Module):
 
 
 def callers_of(runs: Sequence[Record]) -> list[nn.Module]:
-    return list({id(m): m for run in runs if (m := caller_of(run)) is not None}.values())
-
-
-def caller_of(run: Record) -> nn.Module | None:
-    module = run.module() if run.module else None
-    return None if module is None else uncompiled(module)
+    modules = (names.module_at(run.module) for run in runs)
+    return list({id(module): module for module in modules if module is not None}.values())
 
 
 def encode(runs: Sequence[Record], tensors: TensorTable) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guarded.blame import names
 from guarded.blame.replay import Replay
 from guarded.compiler import engine
 from guarded.compiler.signature import Argument, Signature
@@ -79,7 +80,7 @@ def encode(
                 "outputs": list(map(value_number, run.outputs)),
                 "losses": list(run.losses),
                 "finals": list(run.finals),
-                "caller": callers.get(id(outline.caller_of(run))),
+                "caller": callers.get(id(names.module_at(run.module))),
                 "escapes": [
                     [
                         index,
