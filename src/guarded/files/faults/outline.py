@@ -36,14 +36,8 @@ def callers_of(runs: Sequence[Record]) -> list[nn.Module]:
 def encode(runs: Sequence[Record], tensors: TensorTable) -> dict[str, Any]:
     """Call this last: it names the tensors that are in the table by then."""
     roots = {id(root): root for run in runs for root in names.roots(run)}.values()
-    known: dict[int, str] = {}
-    state = []
-    for root in roots:
-        for name, module in root.named_modules():
-            known.setdefault(id(module), name)
-        for named in (root.named_parameters, root.named_buffers):
-            for name, tensor in named(remove_duplicate=False):
-                if (number := tensors.find(tensor)) is not None:
-                    state.append([name, number])
-    callers = [[known.get(id(module)), type(module).__name__] for module in callers_of(runs)]
-    return {"state": state, "callers": callers}
+    numbered = ((name, tensors.find(tensor)) for name, tensor in names.state_of(roots))
+    return {
+        "state": [[name, number] for name, number in numbered if number is not None],
+        "callers": [[names.of_module(m, roots), type(m).__name__] for m in callers_of(runs)],
+    }
