@@ -16,7 +16,8 @@ class Rewind:
     """How `protect` takes a run back to earlier weights when the present ones have gone bad.
 
     Args:
-        every: the steps between two snapshots.
+        every: the steps between two snapshots. They come sooner while that is over a tenth of
+            the run so far.
         also: more modules and tensors that go back with the model, such as an EMA.
         attempts: how many rewinds one incident may take. If it then comes back, the run is given
             up: the last good state is left in the model, and a `NonFiniteError` is raised.

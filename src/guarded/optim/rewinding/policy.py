@@ -63,6 +63,7 @@ class Order(NamedTuple):
 class _Mark(NamedTuple):
     slot: int
     steps: int
+    loss: float = -math.inf  # of the steps after it
 
 
 class _Incident(NamedTuple):
@@ -78,6 +79,7 @@ class _Test:
 
     order: Order
     reason: Reason
+    expected: float  # the loss that the old weights had
     present: list[float]  # the last losses of the weights that were left
     undo: tuple[_Incident, Brake]
     rows: list[Row] = dataclasses.field(default_factory=list)
@@ -148,7 +150,7 @@ class Policy:
         over_at = due + 2 * (due - max(target.steps, self.incident.went_at) + WINDOW)
         self.incident = _Incident(self.incident.rewinds + 1, target.steps, due, over_at)
         self.rewinds += 1
-        self.test = _Test(order, reason, self._latest[:], undo)
+        self.test = _Test(order, reason, target.loss, self._latest[:], undo)
         return order
 
     def _is_worth_a_test(self, reason: Reason) -> bool:
@@ -172,14 +174,16 @@ class Policy:
         if test.reason is Reason.LOSS and old is not None:
             present = statistics.median(test.present)
             rise = max(present - self.level.reference, self.level.margin)
-            if old > present - rise / 2:
+            # Further back the weights had learnt less, so they need only do as well as they did.
+            is_as_before = self.incident.rewinds > 1 and old < test.expected + rise / 2
+            if old > present - rise / 2 and not (is_as_before and self.level.is_high(present)):
                 self.level.tolerance = max(self._harmless, default=0.0)
                 self._harmless.append(rise)
                 self.level.begin_again(present)
                 return self._go_forward(test, due, (old, present))
         self._trusted = [mark for mark in self._trusted if mark.steps <= self.incident.went_to]
         self.level.begin_again(old)
-        self._next_snapshot = row.steps + self._options.every
+        self._next_snapshot = self._after(row.steps)
         return None
 
     def _go_forward(self, test: _Test, due: int, losses: tuple[float, float] | None) -> Order:
@@ -193,14 +197,19 @@ class Policy:
             if len(self._since) < max(_FEWEST_TO_TRUST, min(self._options.every, WINDOW)):
                 return None
             losses = [row.loss for row in self._since if row.loss is not None]
-            if not (losses and self.level.is_high(statistics.median(losses), _OF_THE_MARGIN)):
-                self._trusted.append(mark)
+            loss = statistics.median(losses) if losses else -math.inf
+            if not self.level.is_high(loss, _OF_THE_MARGIN):
+                self._trusted.append(mark._replace(loss=loss))
             self._on_trial = None
         if due < self._next_snapshot or self.level.steps_above:
             return None
         self._on_trial, self._since = _Mark(self._free_slot(due), due), []
-        self._next_snapshot = due + self._options.every
+        self._next_snapshot = self._after(due)
         return Order(due, self._on_trial.slot)
+
+    def _after(self, steps: int) -> int:
+        """The next snapshot. A young run cannot spare as many steps, so it takes them sooner."""
+        return steps + min(self._options.every, max(WINDOW, steps // 10))
 
     def _free_slot(self, due: int) -> int:
         """While an incident may come back, the oldest snapshot is the most precious."""
