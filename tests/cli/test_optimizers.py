@@ -320,7 +320,8 @@ def test_the_summary_comes_however_the_script_ends(run, capsys):
     script = script_of("optimizer = torch.optim.SGD(model.parameters())", LOOP)
     with pytest.raises(SystemExit, match="7"):
         run(script + "sys.exit(7)", "--protect", "train.py")
-    assert run(script + "1 / 0", "--protect", "train.py") == 1
+    assert run(script + "1 / 0", "--run-log", "run.jsonl", "train.py") == 1
+    assert rows_of("run.jsonl", "end")[0]["error"] == "ZeroDivisionError: division by zero"
     assert run(script + "raise KeyboardInterrupt", "--protect", "train.py") == 130
     shown = capsys.readouterr().err
     assert shown.count("5 steps, 1 skipped") == 3

@@ -110,6 +110,7 @@ def test_a_spawned_process_is_guarded_and_its_log_is_flushed_at_exit(tmp_path):
     command = [sys.executable, "-m", "guarded", "run", "--inner", "aot_eager", "train.py"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=400)
     assert "NaN born in the forward pass of `sqrt`" in (tmp_path / "run.jsonl").read_text()
+    assert '{"type":"end","how":"exit"}' in (tmp_path / "run.jsonl").read_text()
 
 
 @pytest.mark.parametrize("words", [["train.py"], ["-m", "train"]])

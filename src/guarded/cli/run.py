@@ -118,7 +118,10 @@ def _main(arguments: argparse.Namespace) -> int:
     try:
         _run_to_its_end(target, arguments.module)
         takeover.after_success()
-    except Exception as error:
+    except BaseException as error:
+        writing.end_all("error", error)
+        if not isinstance(error, Exception):
+            raise
         _show(error)
         return 1
     finally:

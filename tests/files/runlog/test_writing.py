@@ -212,15 +212,33 @@ write(2)
 write(3)
 if sys.argv[1] == "SIGTERM":
     signal.raise_signal(signal.SIGTERM)
+if sys.argv[1] == "error":
+    raise OSError("no room\\nsecond line")
 """
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize(("ending", "count"), [("exit", 5), ("SIGTERM", 4)])
+@pytest.mark.parametrize(("ending", "count"), [("error", 5), ("SIGTERM", 4)])
 def test_each_step_is_written_once_across_a_fork_and_the_end(tmp_path, ending, count):
     done = subprocess.run([sys.executable, "-c", ENDINGS, ending], cwd=tmp_path, timeout=300)
-    assert done.returncode == (0 if ending == "exit" else -signal.SIGTERM)
+    assert done.returncode == (1 if ending == "error" else -signal.SIGTERM)
     assert steps_in(tmp_path / "run.jsonl") == list(range(count))
+    error = {"error": "OSError: no room"} if ending == "error" else {}
+    assert records(tmp_path / "run.jsonl", "end") == [
+        {"type": "end", "how": ending.lower(), **error}
+    ]
+
+
+def test_a_log_ends_once_also_after_its_optimizer_is_gone_and_a_deleted_one_stays_away(tmp_path):
+    for name in ("run.jsonl", "run.jsonl", "deleted.jsonl"):
+        write_steps(RunLog(tmp_path / name), [0])
+    writing.flush_all()
+    (tmp_path / "deleted.jsonl").unlink()
+    writing.end_all("error", KeyboardInterrupt())
+    writing.end_all("exit")
+    writing.flush_all()
+    assert os.listdir(tmp_path) == ["run.jsonl"]
+    assert [end["error"] for end in records(tmp_path / "run.jsonl", "end")] == ["KeyboardInterrupt"]
 
 
 def test_a_burst_larger_than_the_buffer_loses_nothing(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ FORMAT = "guarded.runlog"
 VERSION = 3
 
 _MOST_SOURCES = 5
+_LONGEST_ERROR = 300  # characters
 
 
 def path_of_rank(path: str, rank: int) -> str:
@@ -93,6 +94,14 @@ def alert(fields: Mapping[str, Any], report: str, rank: int) -> str:
 
 def rewind(fields: Mapping[str, Any], report: str, rank: int) -> str:
     return _line(type="rewind", rewind=dict(fields), report=report, rank=rank)
+
+
+def end(how: str, error: BaseException | None = None) -> str:
+    """`how` is "exit", "error" or "sigterm"."""
+    if error is None:
+        return _line(type="end", how=how)
+    text = f"{type(error).__name__}: {error}".partition("\n")[0].removesuffix(": ")
+    return _line(type="end", how=how, error=text[:_LONGEST_ERROR])
 
 
 def lost(count: int) -> str:

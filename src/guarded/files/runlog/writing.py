@@ -8,8 +8,8 @@ import logging
 import os
 import queue
 import re
+import sys
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -55,14 +55,14 @@ class RunLog:
         self.dropped = 0  # records that found the queue full; only the training loop adds to it
         self._dropped_told = 0  # how many of those a `lost` record has counted
         self._unwritten = 0  # records whose write has failed since the last good one
-        self._started = self._failing = self._displaced = False
+        self._started = self._failing = self._displaced = self._ended = False
         self._modules: tuple[str, ...] | None = None  # as the file last named them
         flush_all()
         for other in list(_logs):
             other._displaced |= other.path == self.path
         _prepare(self.path)
         self.write([])
-        _logs.add(self)
+        _logs.append(self)
         opened.append(self.path)
         terminating.listen()
 
@@ -93,6 +93,12 @@ class RunLog:
 
     def rewind(self, fields: Mapping[str, Any], report: str) -> None:
         _writer.put(_Queued(self, partial(lines.rewind, fields, report, self._rank)), urgent=True)
+
+    def end(self, how: str, error: BaseException | None) -> None:
+        """Only the first call counts. A log that was deleted or handed on is left alone."""
+        if not (self._ended or self._displaced) and os.path.exists(self.path):
+            self._ended = True
+            _writer.put(_Queued(self, partial(lines.end, how, error)), urgent=True)
 
     def flush(self) -> None:
         """Wait until everything so far is in the file."""
@@ -218,12 +224,24 @@ class _Writer:
 
 
 _writer = _Writer()
-_logs: "weakref.WeakSet[RunLog]" = weakref.WeakSet()
+_logs: list[RunLog] = []  # they outlive their optimizers, to tell how the process ended
 opened: list[str] = []  # the path of each log that this process has written to
 
 
 def flush_all() -> None:
     _writer.flush(_LAST_PATIENCE)
+
+
+def end_all(how: str, error: BaseException | None = None) -> None:
+    for run_log in list(_logs):
+        run_log.end(how, error)
+
+
+def _end_at_exit() -> None:
+    # At a prompt or in a notebook, the last error did not end the process.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    end_all("exit" if error is None else "error", error)
+    _writer.close()
 
 
 def _prepare(path: str) -> None:
@@ -262,9 +280,11 @@ def _leave_to_the_parent() -> None:
     """A forked child has no writer's thread, and must not write again what its parent will."""
     global _writer
     _writer = _Writer()
+    _logs.clear()
 
 
 terminating.flushes.append(flush_all)
-atexit.register(lambda: _writer.close())
+terminating.reports.append(partial(end_all, "sigterm"))
+atexit.register(_end_at_exit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_to_the_parent)
