@@ -15,6 +15,7 @@ from guarded.cli import main
 from guarded.files.runlog import lines
 
 OLD = Path(__file__).parent / "samples/version1.jsonl"
+NEW = OLD.with_name("version3.jsonl")
 FORMULA = '=HYPERLINK("x"),\n@é'
 
 
@@ -54,6 +55,27 @@ def test_csv(run, tmp_path):
         assert {key: float(row[key]) for key in expected} == pytest.approx(expected, rel=1e-3)
     assert new[alert.step]["events"].startswith("alert: `=HYPERLINK")
     assert (new[-1]["skipped"], new[-1]["events"][:4]) == ("1", "inf:")
+
+
+def test_csv_has_rates_times_and_rewinds_where_the_log_has_them(capsys):
+    def last_row(log):
+        assert main(["report", str(log), "--csv", "-"]) == 0
+        row = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))[-1]
+        return [row[name] for name in ("lr", "rate_factor", "test", "rewinds", "time", "events")]
+
+    assert last_row(OLD) == [""] * 6
+    report = "rewind: Rewound from step 3 to step 2 | reason the loss rose | first tête"
+    assert last_row(NEW) == ["0.002", "0.25", "1", "1", "1798202081.0", report]
+
+
+def test_tensorboard_has_rates_times_and_rewinds(tmp_path):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    assert main(["report", str(NEW), "--tensorboard", str(tmp_path)]) == 0
+    events = reading.EventAccumulator(str(tmp_path), purge_orphaned_data=False).Reload()
+    last = [events.Scalars(name)[-1] for name in ("lr", "rate_factor", "rewinds")]
+    assert [point.value for point in last] == pytest.approx([0.002, 0.25, 1])
+    [text] = events.Tensors("rewind/text_summary")
+    assert {(point.step, point.wall_time) for point in (*last, text)} == {(3, 1798202081)}
 
 
 def test_no_text_of_a_log_becomes_a_formula(tmp_path, capsys):

@@ -21,14 +21,14 @@ def read(tmp_path, content, name="run.jsonl"):
 
 
 def assert_is_the_sample(run):
-    steps, loss, _, clip, skipped, norms = zip(*run.steps, strict=True)
+    steps, loss, _, clip, skipped, norms, _ = zip(*run.steps, strict=True)
     assert steps == (0, 1, 2, 3, 2, 3)
     assert list(map(str, loss)) == ["4.0", "3.0", "nan", "2.5", "2.75", "None"]
     assert clip == (1, 0.5, 1, 1, 1, 1)
     assert skipped == (0, 0, 1, 0, 0, 0)
     assert list(run.modules["grad_norm"]) == ["embed", "tête"]
     assert [step.values[1] for step in norms[1:3]] == [2, math.inf]
-    [fault] = [event for event in run.events if event.kind != "alert"]
+    [fault] = [event for event in run.events if event.kind not in ("alert", "rewind")]
     assert (fault.step, fault.module, fault.sources[0].text[2]) == (2, "tête", "    return x.log()")
     assert (run.starts, run.lost, run.unreadable) == ([0, 4], 7, [])
 
@@ -36,6 +36,17 @@ def assert_is_the_sample(run):
 @pytest.mark.parametrize("version", range(1, lines.VERSION + 1))
 def test_each_format_version_still_opens(tmp_path, version):
     assert_is_the_sample(read(tmp_path, (SAMPLES / f"version{version}.jsonl").read_bytes()))
+
+
+def test_version_3_has_times_rates_rewinds_and_an_end(tmp_path):
+    run = read(tmp_path, (SAMPLES / "version3.jsonl").read_bytes())
+    assert [step.pace.lr for step in run.steps[:3]] == [0.001, 0.002, None]
+    assert [step.pace[1:] for step in run.steps[4:]] == [(0.002, 1, False), (0.002, 0.25, True)]
+    assert run.steps[1].pace.time - run.steps[0].pace.time == 0.5
+    rewind = run.events[-1]
+    assert (rewind.action, rewind.step, rewind.to, rewind.module) == ("back", 3, 2, "tête")
+    assert rewind.details == (("reason", "the loss rose"), ("first", "tête"))
+    assert run.end == ("error", "KeyError: 'labels'")
 
 
 def test_health_and_alerts_belong_to_the_attempt_that_logged_them(tmp_path):

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import os
+import re
 import zlib
 from array import array
 from collections import defaultdict
@@ -47,6 +48,7 @@ class LoggedStep(NamedTuple):
     clip: float
     skipped: bool
     norms: ByModule
+    pace: lines.Pace | None  # logs before version 3 have none
 
 
 class LoggedHealth(NamedTuple):
@@ -66,9 +68,9 @@ class Listing(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LoggedEvent:
-    """A fault, a spike or an alert."""
+    """A fault, a spike, an alert or a rewind."""
 
-    kind: str  # "nan", "inf", "spike" or "alert"
+    kind: str  # "nan", "inf", "spike", "alert" or "rewind"
     step: int
     near: int | None  # as in `LoggedHealth`; None for another rank's log
     rank: int
@@ -81,6 +83,8 @@ class LoggedEvent:
     details: tuple[tuple[str, str], ...]
     samples: tuple[int, ...]
     sources: tuple[Listing, ...]
+    action: str  # of a rewind: "back", "forward" or "give_up"
+    to: int | None  # the step before which the state that a rewind restored was taken
 
 
 class LoggedRun:
@@ -93,6 +97,7 @@ class LoggedRun:
         self.modules: dict[str, dict[str, int]] = defaultdict(dict)  # numbered for each measure
         self.starts: list[int] = []  # the index of the first step of each start or resume
         self.time = ""  # of the first start
+        self.end: tuple[str, str] | None = None  # how the latest start ended, and its error
         self.lost = 0
         self.unreadable: list[int] = []  # line numbers
         self.cut_off = False
@@ -112,10 +117,15 @@ class LoggedRun:
             case "alert":
                 fields = {**record["alert"], "kind": "alert", "rank": record["rank"]}
                 self._add_event(record, fields)
+            case "rewind":
+                self._add_rewind(record, record["rewind"])
+            case "end":
+                self.end = str(record["how"]), str(record.get("error", ""))
             case "start" if record["format"] == lines.FORMAT:
                 if int(record["version"]) > lines.VERSION:
                     raise RunLogError(disk.too_new(record["version"], lines.VERSION))
                 self.starts.append(len(self.steps))
+                self.end = ("open", "") if int(record["version"]) >= 3 else None
                 self.time = self.time or str(record.get("time", ""))
             case "lost":
                 self.lost += int(record["count"])
@@ -130,7 +140,18 @@ class LoggedRun:
             names = (f"(unnamed module {index})" for index in range(len(values)))
             self._of_norms = self._numbered(GRAD_NORM, names)
         norms = ByModule(GRAD_NORM, self._of_norms, values)
-        self.steps.append(LoggedStep(step, loss, norm, clip, skipped, norms))
+        pace = None
+        if "time" in record:
+            lr = None if record.get("lr") is None else float(record["lr"])
+            factor, is_test = float(record.get("rate_factor", 1)), bool(record.get("test"))
+            pace = lines.Pace(float(record["time"]), lr, factor, is_test)
+        self.steps.append(LoggedStep(step, loss, norm, clip, skipped, norms, pace))
+
+    def _add_rewind(self, record: Any, fields: Any) -> None:
+        found = re.findall(r"^  (.{0,8}\S*) ?(.*)", record["report"], re.M)  # labels are padded
+        rows = [(label.strip(), text) for label, text in found]
+        more = {"kind": "rewind", "rank": record["rank"], "details": rows}
+        self._add_event(record, {**fields, **more, "module": next(iter(fields["modules"]), None)})
 
     def _add_health(self, record: Any) -> None:
         step, figures = _step_of(record), []
@@ -158,6 +179,8 @@ class LoggedRun:
             details=tuple((str(label), str(text)) for label, text in fields["details"]),
             samples=tuple(map(int, fields.get("samples", ()))),
             sources=tuple(sources),
+            action=str(fields.get("action", "")),
+            to=None if fields.get("to") is None else int(fields["to"]),
         )
         self.events.append(event)
 
