@@ -79,7 +79,7 @@ def painted(browser, canvas, height, condition):
 def hover(browser, element, down=0):
     from selenium.webdriver import ActionChains
 
-    ActionChains(browser).move_to_element_with_offset(element, 0, down).perform()
+    ActionChains(browser, 0).move_to_element_with_offset(element, 0, down).perform()
     return ActionChains(browser)
 
 
@@ -107,7 +107,7 @@ def test_a_fault_shows_its_source_and_path_and_leads_to_its_step(browser, show, 
     find(".fault button").click()
     assert find("#range").text == "Steps 504 to 631"
     hover(browser, find("#heat"), down=10)
-    assert "head: 1, \N{MULTIPLICATION SIGN}1 its median" in find("#tip").text
+    assert "head: 1, \N{MULTIPLICATION SIGN}1 its early level" in find("#tip").text
     find("#whole").click()
     assert find("#range").text == "Steps 0 to 999"
     ActionChains(browser).drag_and_drop_by_offset(find("#loss"), 100, 0).perform()
@@ -164,6 +164,170 @@ def test_a_quiet_run_says_so_and_shows_all_its_steps(show):
     assert find("#range").text == "Steps 0 to 499"
 
 
+def steps_of(losses, norms=lambda step: [1.0], first=0):
+    return [lines.step(i, loss, 1.0, 1.0, False, norms(i)) for i, loss in enumerate(losses, first)]
+
+
+def rewind(step, to, module):
+    fields = {"action": "back", "reason": "loss", "step": step, "to": to, "modules": [module]}
+    return lines.rewind(fields, f"Rewound at step {step}\n  first    {module}", 0)
+
+
+def test_the_page_opens_with_how_the_run_ended_and_shows_rewinds_and_the_rate(browser, show):
+    alert = guarded.Alert(MARKUP, "loss", 130, 50.0)
+    text = [lines.modules(["embed", MARKUP])]
+    for step, loss in enumerate([4] * 20 + [2] * 100 + [50] * 20 + [1.5] * 60):
+        pace = lines.Pace(60.0 * step, 0.01, 0.25 if step >= 140 else 1, 140 <= step < 144)
+        text.append(lines.step(step, loss, 1.0, 1.0, False, [1.0, 1.0], pace))
+    text += [lines.alert(dataclasses.asdict(alert), str(alert), 0), rewind(140, 100, MARKUP)]
+    find = show(*text, lines.end("error", ValueError(MARKUP)))
+    assert find("#top + #ending.bad h2").text == "The run ended with an error after step 199."
+    for words in ("from 4 to 1.5", "1 rewind was made", "3 h 19 min", f"ValueError: {MARKUP}"):
+        assert words in find("#ending").text
+    assert [find(s).text for s in ("#total-rewinds", "#rewinds dd")] == ["1", MARKUP]
+    assert find("#figure-module").text == MARKUP  # the alert's, though the loss has no heat map
+    assert browser.find_elements("css selector", "img") == []
+    find("#whole").click()
+    undone = painted(browser, "norm", 0.03, "true")
+    assert (min(undone), max(undone)) == pytest.approx((0.5, 0.7), abs=0.01)
+    assert "learning rate 0.0025\nrate factor 0.25" in press(browser, "END")
+    assert "rate 0.01\ntaken back by a rewind" in press(browser, "SHIFT", *["LEFT"] * 6)
+
+
+def test_a_loss_that_grew_a_hundredfold_is_not_green_even_without_an_alert(browser, show):
+    def norms(step):
+        return [1000.0 if step >= start else 1.0 for start in (120, 350)]
+
+    find = show(lines.modules(["early", "late"]), *steps_of([2] * 150 + [228] * 250, norms))
+    assert find("#ending.bad h2").text == "The loss ended well above its best, at step 399."
+    assert "The loss had risen to 228" in find("#first").text
+    assert not find("#rate").is_displayed()
+    find("#whole").click()
+    # The module that diverged first spent most of the run there, and must still look hot.
+    for height, start in ((0.25, 120), (0.75, 350)):
+        hot = painted(browser, "heat", height, "red > blue + 60")
+        assert (min(hot), max(hot)) == pytest.approx((start / 400, 1), abs=0.01)
+        assert painted(browser, "heat", height, "blue > red + 30") == []
+
+
+def test_before_names_no_module_whose_norm_was_falling(show):
+    def norms(step):
+        return [1 + 1e6 * 0.5**step, 1.0 if step < 90 else 2.0 ** (step - 88)]
+
+    fault = lines.fault(guarded.Fault("forward", "nan", step=99))
+    find = show(lines.modules(["falling", "rising"]), *steps_of([1] * 100, norms), fault)
+    assert "the norm of rising rose first, at step 90" in find(".fault").text
+
+
+def press(browser, *keys):
+    """Presses keys in the charts, and gives the text of the tip."""
+    from selenium.webdriver import Keys
+
+    browser.find_element("id", "plots").send_keys(*(getattr(Keys, key, key) for key in keys))
+    return browser.find_element("id", "tip").text
+
+
+def counting():
+    """A run in which the loss tells the step, and the norm tells the module."""
+    return [lines.modules("abc"), *steps_of(range(0, -100, -1), lambda step: [1.0, 2.0, 3.0])]
+
+
+def test_the_keys_read_steps_and_choose_modules(browser, show):
+    from selenium.webdriver import ActionChains, Keys
+
+    find = show(*counting())
+    ActionChains(browser).send_keys(Keys.TAB).perform()
+    assert (find("#tip").text[:7], find("#key-help").is_displayed()) == ("step 0\n", True)
+    assert press(browser, "RIGHT", "RIGHT", "SHIFT", "RIGHT").startswith("step 12\nloss -12\n")
+    assert "\nb: 2," in press(browser, "DOWN", "DOWN", "DOWN", "UP")
+    assert find("#figure-module").text == "b"
+    assert press(browser, "+", "+", "END", "LEFT").startswith("step 98\n")
+    assert find("#range").text == "Steps 75 to 99"
+    assert press(browser, "ESCAPE") == ""
+    find("#module").send_keys(Keys.DOWN)
+    assert (find("#figure-module").text, find(".chosen").text) == ("c", "c")
+
+
+def test_on_a_phone_the_plots_are_wide_and_a_finger_reads_chooses_and_zooms(browser, show):
+    def touch(selector, *stops, down=0.5):
+        box = browser.execute_script(
+            """arguments[0].scrollIntoView({ block: "center" });
+            const { left, top, height } = arguments[0].getBoundingClientRect();
+            return { left: left + LEFT, top, height, width: plotWidth() };""",
+            find(selector),
+        )
+        for number, stop in enumerate(stops):
+            point = {"x": box["left"] + stop * box["width"], "y": box["top"] + down * box["height"]}
+            event = {"type": "touchMove" if number else "touchStart", "touchPoints": [point]}
+            browser.execute_cdp_cmd("Input.dispatchTouchEvent", event)
+        browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    phone = {"width": 390, "height": 844, "deviceScaleFactor": 1, "mobile": True}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    try:
+        find = show(*counting())
+        assert browser.execute_script("return plotWidth()") >= 300
+        assert browser.execute_script("return document.documentElement.scrollWidth") == 390
+        touch("#loss", 0.255)
+        assert find("#tip").text.startswith("step 25\nloss -25\n")
+        touch("#heat", 0.905, down=0.9)
+        assert find("#figure-module").text == "c"
+        assert "\nc: 3," in find("#tip").text
+        assert 0 <= find("#tip").rect["x"] <= 390 - find("#tip").rect["width"]
+        touch("#norm", 0.2, 0.4, 0.6)
+        assert find("#range").text == "Steps 20 to 59"
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_after_back_the_menus_name_what_is_drawn(browser, show):
+    find = show(*counting(), lines.health(0, {("headroom", "b"): 8.0}))
+    find("#measure option:last-child").click()
+    find("#colouring option:last-child").click()
+    # A page with this listener is loaded anew, as any is once the browser has dropped it.
+    browser.execute_script("addEventListener('unload', () => {})")
+    browser.get("about:blank")
+    browser.back()
+    assert find("#measure :checked").text == find("#figure-measure").text
+    assert find("#module :checked").text == find("#figure-module").text
+    assert (find("#colouring").get_property("value") == "relative") == (
+        "1000" in find("#scale").text
+    )
+
+
+def test_a_resumed_run_names_the_steps_of_both_attempts(show):
+    find = show(*steps_of([1] * 100, first=756), lines.start(0), *steps_of([1] * 21))
+    assert find("#range").text == "Steps 756 to 855, and 0 to 20 after a resume"
+
+
+def test_among_many_modules_a_click_opens_the_row_of_its_label(browser, show):
+    from selenium.webdriver import ActionChains
+
+    def norms(step):
+        return [1e4 if (row, step) == (200, 19) else 1.0 for row in range(288)]
+
+    find = show(lines.modules([f"m{row}" for row in range(288)]), *steps_of([1] * 20, norms))
+    for row, right in ((3, 0), (151, 500), (287, 500)):  # on the label, and in the map beside it
+        label = find(f"#modules div:nth-child({row + 1})")
+        browser.execute_script("arguments[0].scrollIntoView({ block: 'center' })", label)
+        ActionChains(browser, 0).move_to_element_with_offset(label, right, 0).click().perform()
+        assert label.text == find("#figure-module").text == f"m{row}"
+    assert painted(browser, "overview", 200 / 288, "red > blue + 60")
+
+
+def test_the_tip_rounds_once_and_a_norm_of_zero_lies_lowest(browser, show):
+    norms = [1.237, 1e4, 0.0, 0.0, 300.0]
+    text = [lines.step(i, 2.000499, norm, 1.0, False, [norm, 0.0]) for i, norm in enumerate(norms)]
+    show(lines.modules("ab"), *text)
+    assert "loss 2\nnorm 1.237\na: 1.237," in press(browser, "HOME")
+    # On the logarithmic scale, only the steps with a norm of 0 reach the lowest line.
+    lowest = painted(browser, "norm", 100 / 110, "green > red + 60")
+    assert (min(lowest), max(lowest)) == pytest.approx((0.5, 0.7), abs=0.02)
+    assert press(browser, "DOWN").endswith("b: 0")
+    assert painted(browser, "figure", 100 / 110, "blue > green + 60")
+    assert min(painted(browser, "heat", 0.75, "blue > red + 60")) == 0
+
+
 def test_names_and_source_stay_text(browser, show, tmp_path):
     find = show(*run_with_a_fault(tmp_path, 10, at=5, name=MARKUP, source=MARKUP))
     hover(browser, find("#heat"), down=10)
@@ -200,6 +364,13 @@ def test_faults_of_other_ranks_and_repeats_are_gathered(tmp_path):
     assert (page.count("<article"), notes) == (2, [])
     assert 'id="total-faults">3<' in page
     assert "<code>op1</code>, step 7, rank 1" in page
+
+
+def test_a_rewind_that_all_ranks_logged_is_shown_once(tmp_path):
+    for name, module in (("run.jsonl", "a"), ("run.rank1.jsonl", "b")):
+        (tmp_path / name).write_text("".join([*steps_of([1] * 9), rewind(5, 2, module)]))
+    page, _ = make_page(tmp_path / "run.jsonl")
+    assert (page.count("<article"), 'id="total-rewinds">1<' in page) == (1, True)
 
 
 def test_a_spike_has_the_samples_of_the_rank_that_it_came_from(tmp_path):

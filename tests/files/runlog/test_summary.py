@@ -26,8 +26,7 @@ def fault(number):
 
 
 def norms_of(data):
-    codes = np.frombuffer(base64.b64decode(data["heat"]), "<u2").reshape(len(data["start"]), -1)
-    return 2.0 ** (codes / 256 - 100)
+    return np.frombuffer(base64.b64decode(data["heat"]), "<f4").reshape(len(data["start"]), -1)
 
 
 def test_a_long_run_is_small_keeps_its_spikes_and_shows_where_the_blow_up_began(tmp_path):

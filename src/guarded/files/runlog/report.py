@@ -13,6 +13,7 @@ from html import escape
 from importlib import resources
 from typing import Any
 
+from guarded.files.runlog.ending import ending_of
 from guarded.files.runlog.reading import (
     Listing,
     LoggedEvent,
@@ -21,8 +22,11 @@ from guarded.files.runlog.reading import (
     RunLogError,
     read_log,
 )
-from guarded.files.runlog.summary import GROUPS, Placed, group_of, summarise
+from guarded.files.runlog.summary import GROUPS, LASTING, Placed, Timeline, group_of, summarise
 
+_SCRIPTS = ("columns.js", "drawing.js", "heat.js", "reading.js", "controls.js")
+_FIRST_SIGN = "<strong>First sign of trouble:</strong>"
+_ALERT_DELAY = 32  # steps; an event this soon after the loss rose says more than the rise
 _MOST_CARDS = 200
 _MOST_REPEATS_LISTED = 12
 
@@ -51,12 +55,13 @@ def page_of(run: LoggedRun, path: str, notes: list[str]) -> str:
         if cards:
             heading = f'<section id="{name}" class="events"><h2>{name.capitalize()}</h2>'
             sections.append(f"{heading}{''.join(map(_card, cards))}</section>")
-    script = _asset("charts.js")
+    script, timeline = "\n".join(map(_asset, _SCRIPTS)), Timeline(run) if run.steps else None
     return string.Template(_asset("page.html")).substitute(
         title=escape(os.path.basename(path)),
         started=escape(f"started {run.time}" if run.time else ""),
         totals=_totals(run, data, events),
-        first=_first_sign(events),
+        ending=_ending(run, timeline) if timeline else "",
+        first=_first_sign(events, timeline),
         notes="".join(f'<p class="note">{escape(note)}</p>' for note in notes),
         events="".join(sections),
         style=_asset("style.css"),
@@ -108,16 +113,30 @@ def _add_other_ranks(run: LoggedRun, path: str) -> list[str]:
 
 def _identity(event: LoggedEvent) -> object:
     """Events of two ranks that agree in this are one event."""
+    if event.kind == "rewind":
+        return event.action, event.step
     return (event.module, event.measure) if event.kind == "alert" else event.headline
 
 
-def _first_sign(events: Sequence[Placed]) -> str:
+def _ending(run: LoggedRun, timeline: Timeline) -> str:
+    mood, headline, sentences = ending_of(run, timeline)
+    text = _prose(" ".join(sentences))
+    return f'<section id="ending" class="{mood}"><h2>{headline}</h2><p>{text}</p></section>'
+
+
+def _first_sign(events: Sequence[Placed], timeline: Timeline | None) -> str:
     """The banner about the first event. The script opens the charts where its button points."""
+    if timeline and (surge := timeline.first_surge()):
+        position = timeline.positions[surge.at]
+        if not events or position + _ALERT_DELAY < events[0].position:
+            text = f"The loss had risen to {surge.value:.4g} by step {timeline.steps[surge.at]:,}."
+            show = f'<button type="button" data-position="{position}">Show</button>'
+            return f'<p id="first">{show}<span>{_FIRST_SIGN} {text}</span></p>'
     if not events:
-        return '<p id="first" class="calm">No alert, spike or fault was logged.</p>'
+        return '<p id="first" class="none">No alert, spike or fault was logged.</p>'
     first = events[0]
-    text = f"<strong>First sign of trouble:</strong> {_prose(first.event.headline)}."
-    if first.event.kind != "alert" and first.event.module:
+    text = f"{_FIRST_SIGN} {_prose(first.event.headline)}."
+    if first.event.kind not in LASTING and first.event.module:
         text += f" In <code>{escape(first.event.module)}</code>."
     fault = next((placed for placed in events if group_of(placed.event) == "faults"), first)
     if fault is not first:
@@ -132,6 +151,7 @@ def _totals(run: LoggedRun, data: dict[str, Any], events: Sequence[Placed]) -> s
         "skipped": sum(data.get("skips", ())),
         **{name: sum(group_of(placed.event) == name for placed in events) for name in GROUPS},
     }
+    counts["rewinds"] = sum(placed.event.action == "back" for placed in events)
     return "".join(
         f'<div class="{name if count else ""}"><dt>{name}</dt><dd id="total-{name}">{count:,}</dd>'
         "</div>"
@@ -151,7 +171,7 @@ def _likeness(placed: Placed) -> object:
 def _card(group: Sequence[Placed]) -> str:
     first, event = group[0], group[0].event
     rows = []
-    if event.module is not None and event.kind != "alert":
+    if event.module is not None and event.kind not in LASTING:
         kind = f" ({event.module_type})" if event.module_type else ""
         rows.append(("module", f"<code>{escape((event.module or 'the model') + kind)}</code>"))
     if event.samples:
@@ -164,7 +184,7 @@ def _card(group: Sequence[Placed]) -> str:
             rows.append((label, f'<ol class="path">{stops}</ol>'))
         else:
             rows.append((label, _prose(text)))
-    if first.rise is not None and event.kind != "alert":
+    if first.rise is not None and event.kind not in LASTING:
         module, step = escape(first.rise[0] or "the model"), first.rise[1]
         rows.append(("before", f"the norm of <code>{module}</code> rose first, at step {step:,}"))
     if repeats := group[1:]:

@@ -10,13 +10,16 @@ goes back to an earlier step, so that the abandoned attempt stays in view.
 import base64
 import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from guarded.files.runlog.levels import Course, Level, course_of
 from guarded.files.runlog.reading import GRAD_NORM, ByModule, LoggedEvent, LoggedHealth, LoggedRun
 
 _CELLS = 400_000  # of the heat map, outside the detailed stretches
@@ -26,20 +29,19 @@ _MOST_MEASURES = 16
 _BEFORE, _AFTER = 96, 32  # the steps around an incident that are shown singly
 _SPIKE = 4.0  # times the values before it
 _LEAST_RISE = 6.0  # doublings, summed over steps; less is noise
+LASTING = ("alert", "rewind")  # these tell of a stretch of steps, and the others of one
+_FEWEST_EARLY = 16  # steps that the heat map is coloured against
 
-# A norm in the heat map is 16 bits: one of these, or 256 steps for each power of two from 2**-100.
-_ABSENT, _ZERO, _INF, _NAN = 0, 1, 65534, 65535
-
-GROUPS = ("alerts", "spikes", "faults")
+GROUPS = ("rewinds", "alerts", "spikes", "faults")
 
 
 def group_of(event: LoggedEvent) -> str:
-    return {"alert": "alerts", "spike": "spikes"}.get(event.kind, "faults")
+    return f"{event.kind}s" if f"{event.kind}s" in GROUPS else "faults"
 
 
 @dataclasses.dataclass(frozen=True)
 class Placed:
-    """A fault or an alert on the horizontal axis."""
+    """An event on the horizontal axis."""
 
     event: LoggedEvent
     position: int | None
@@ -52,10 +54,41 @@ class Timeline:
     def __init__(self, run: LoggedRun) -> None:
         self.steps = np.array([step.step for step in run.steps])
         self.skipped = np.array([step.skipped for step in run.steps])
+        self.tests = np.array([bool(step.pace and step.pace.is_test) for step in run.steps])
+        self.loss = np.array([step.loss for step in run.steps], float)  # None becomes NaN
         back = np.concatenate([[0], np.maximum(0, self.steps[:-1] + 1 - self.steps[1:])])
         self.positions = self.steps + np.cumsum(back)
         self.attempts = np.concatenate([[0], np.flatnonzero(back)])  # the first index of each
         self._bounds = [*self.attempts.tolist(), len(self.steps)]
+        self._rewinds = [event for event in run.events if event.kind == "rewind"]
+
+    def attempt_of(self, index: int) -> int:
+        return bisect.bisect_right(self._bounds, index) - 1
+
+    def undone(self) -> list[tuple[int, int]]:
+        """The first index and the end of each stretch that a rewind took back for good."""
+        stretches = []
+        for event, after in itertools.zip_longest(self._rewinds, self._rewinds[1:]):
+            stands = event.action == "back" and not (after and after.action == "forward")
+            if stands and event.to is not None:
+                first, end = self.index_of(replace(event, step=event.to)), self.index_of(event)
+                stretches.append((first, end + int(self.steps[end] < event.step)))
+        return [(first, end) for first, end in stretches if first < end]
+
+    def course(self) -> Course | None:
+        """Of the steps that led to the last weights: no resume and no rewind has undone them."""
+        counts = ~self.tests
+        counts[:-1] &= self.steps[:-1] < np.minimum.accumulate(self.steps[:0:-1])[::-1]
+        for first, end in self.undone():
+            counts[first:end] = False
+        # A rewind that went forward again found new data, whose loss has a level of its own.
+        changes = [self.index_of(event) for event in self._rewinds if event.action == "forward"]
+        return course_of(self.loss, np.flatnonzero(counts), max(changes, default=0))
+
+    def first_surge(self) -> Level | None:
+        """In any attempt. Older logs have no alert for a loss that rose."""
+        courses = (course_of(self.loss, np.arange(*e)) for e in itertools.pairwise(self._bounds))
+        return next((course.surge for course in courses if course and course.surge), None)
 
     def index_of(self, record: LoggedEvent | LoggedHealth) -> int:
         """The index of the record's step, or of the nearest one if that step was never logged."""
@@ -66,25 +99,27 @@ class Timeline:
             return first + min(int(steps[first:end].searchsorted(record.step)), end - first - 1)
 
         if record.near is not None:
-            near = min(max(record.near, 0), len(steps) - 1)
-            return within(bisect.bisect_right(bounds, near) - 1)
+            return within(self.attempt_of(min(max(record.near, 0), len(steps) - 1)))
         found = map(within, range(len(self.attempts)))
         return max(found, key=lambda i: (steps[i] == record.step, self.skipped[i], i))
 
 
 def summarise(run: LoggedRun) -> tuple[dict[str, Any], list[Placed]]:
-    """What the page's script draws, and the alerts and faults in order."""
+    """What the page's script draws, and the events in order."""
     if not run.steps:
         return {"start": [], "end": []}, [Placed(event, None, None) for event in run.events]
     timeline = Timeline(run)
     steps, positions, attempts = timeline.steps, timeline.positions, timeline.attempts
-    loss = np.array([step.loss for step in run.steps], float)  # None becomes NaN
-    norm, skipped = np.array([step.norm for step in run.steps]), timeline.skipped
+    loss, skipped = timeline.loss, timeline.skipped
+    norm, paces = np.array([step.norm for step in run.steps]), [step.pace for step in run.steps]
+    factor = np.array([pace and pace.rate_factor for pace in paces], float)
+    with np.errstate(all="ignore"):
+        rate = np.array([pace and pace.lr for pace in paces], float) * factor
 
     ordered = [(timeline.index_of(event), event) for event in run.events]
     ordered.sort(key=lambda pair: (pair[0], pair[1].kind != "alert"))
-    of_faults = sorted({index for index, event in ordered if event.kind != "alert"})
-    rises = {index: _first_to_rise(run, index) for index in of_faults[:200]}
+    of_faults = sorted({index for index, event in ordered if event.kind not in LASTING})
+    rises = {index: _first_to_rise(run, timeline, index) for index in of_faults[:200]}
     placed = [Placed(event, int(positions[i]), rises.get(i)) for i, event in ordered]
 
     # The first of each kind, before a crowd of another kind can take all the places.
@@ -95,6 +130,11 @@ def summarise(run: LoggedRun) -> tuple[dict[str, Any], list[Placed]]:
     last = np.append(edges[1:], len(steps)) - 1
     column_of = np.repeat(np.arange(len(edges)), last + 1 - edges).tolist()  # by index of step
     clipped = np.array([step.clip < 1 for step in run.steps]) & ~skipped
+    trouble = min([len(steps), *(i for i, event in ordered if event.kind in LASTING)])
+    trouble = min(trouble, surge.at) if (surge := timeline.first_surge()) else trouble
+    # Figures drift long before anything is noticed, so the early steps end well ahead of that.
+    end = max(min(len(steps) // 5, trouble // 2), min(len(steps), _FEWEST_EARLY))
+    early = range(end // 2, end)  # without the very first, which are like no others
     data = {
         "start": positions[edges].tolist(),
         "end": (positions[last] + 1).tolist(),
@@ -102,6 +142,13 @@ def summarise(run: LoggedRun) -> tuple[dict[str, Any], list[Placed]]:
         "count": (last + 1 - edges).tolist(),
         "loss": _series(loss, np.array([step.loss is not None for step in run.steps]), edges),
         "norm": _series(norm, np.ones(len(norm), bool), edges),
+        "rate": _series(rate, ~np.isnan(rate), edges) if np.isfinite(rate).any() else None,
+        "factor": _listed(np.fmin.reduceat(factor, edges)) if (factor < 1).any() else None,
+        "tests": _sums(timeline.tests, edges),
+        "undone": [
+            [int(positions[i]), int(positions[end - 1]) + 1] for i, end in timeline.undone()
+        ],
+        "early": [int(positions[early[0]]), int(positions[early[-1]]) + 1],
         "skips": _sums(skipped, edges),
         "clips": _sums(clipped, edges),
         "attempts": [[int(positions[i]), int(positions[i] - steps[i])] for i in attempts],
@@ -111,8 +158,8 @@ def summarise(run: LoggedRun) -> tuple[dict[str, Any], list[Placed]]:
             for name in GROUPS
         },
         "incidents": sorted(int(positions[index]) for index in incidents),
-        **_map_of_norms(run, column_of),
-        "health": _maps_of_health(run, timeline, column_of),
+        **_map_of_norms(run, column_of, early),
+        "health": _maps_of_health(run, timeline, column_of, early),
     }
     return data, placed
 
@@ -157,28 +204,30 @@ def _series(values: NDArray[Any], present: NDArray[Any], edges: NDArray[Any]) ->
     with np.errstate(all="ignore"):
         mean = np.add.reduceat(np.where(finite, values, 0), edges) / _sums(finite, edges)
     return {
-        "low": _rounded(np.fmin.reduceat(gaps, edges)),
-        "high": _rounded(np.fmax.reduceat(gaps, edges)),
-        "mean": _rounded(mean),
+        # The page rounds the ends when it shows them. The mean is only drawn.
+        "low": _listed(np.fmin.reduceat(gaps, edges)),
+        "high": _listed(np.fmax.reduceat(gaps, edges)),
+        "mean": _listed(mean, digits=6),
         "nan": _sums(np.isnan(values) & present, edges),
         "inf": _sums(np.isinf(values), edges),
     }
 
 
-def _rounded(values: NDArray[Any]) -> list[float | None]:
-    rounded = (float(f"{value:.5g}") for value in values.tolist())
+def _listed(values: NDArray[Any], digits: int = 9) -> list[float | None]:
+    """Nine digits are all that the log has."""
+    rounded = (float(f"{value:.{digits}g}") for value in values.tolist())
     return [value if math.isfinite(value) else None for value in rounded]
 
 
-def _map_of_norms(run: LoggedRun, column_of: list[int]) -> dict[str, Any]:
+def _map_of_norms(run: LoggedRun, column_of: list[int], early: range) -> dict[str, Any]:
     modules, norms = list(run.modules[GRAD_NORM]), [step.norms for step in run.steps]
-    sample = norms[:: math.ceil(len(norms) / _MOST_COLUMNS)]
+    sample = [norms[index] for index in early[:: math.ceil(len(early) / _MOST_COLUMNS)]]
     largest = _largest(zip(column_of, norms, strict=True), column_of[-1] + 1, len(modules))
     return _heat_map(modules, largest, _largest(enumerate(sample), len(sample), len(modules)))
 
 
 def _maps_of_health(
-    run: LoggedRun, timeline: Timeline, column_of: list[int]
+    run: LoggedRun, timeline: Timeline, column_of: list[int], early: range
 ) -> list[dict[str, Any]]:
     """A heat map for each measure, of only those columns in which it was logged."""
     by_measure: dict[str, list[tuple[int, ByModule]]] = {}
@@ -191,7 +240,9 @@ def _maps_of_health(
         logged, modules = sorted({column for column, _ in found}), list(run.modules[measure])
         rows = ((bisect.bisect_left(logged, column), figures) for column, figures in found)
         largest = _largest(rows, len(logged), len(modules))
-        maps.append({"measure": measure, "logged": logged} | _heat_map(modules, largest, largest))
+        first, end = (bisect.bisect_right(logged, column_of[early[i]]) for i in (0, -1))
+        sample = largest[max(first - 1, 0) : end]  # a figure stands until the next is logged
+        maps.append({"measure": measure, "logged": logged} | _heat_map(modules, largest, sample))
     return maps
 
 
@@ -207,26 +258,21 @@ def _largest(rows: Iterable[tuple[int, ByModule]], height: int, width: int) -> N
     return table
 
 
-def _heat_map(modules: list[str], largest: NDArray[Any], sample: NDArray[Any]) -> dict[str, Any]:
-    """The page colours a module against the median of its values in `sample`."""
-    ordinary = [codes[(codes > _ZERO) & (codes < _INF)] for codes in _codes(sample).T]
-    return {
-        "modules": modules,
-        "heat": base64.b64encode(_codes(largest).tobytes()).decode(),
-        "typical": [int(np.median(codes)) if len(codes) else _ABSENT for codes in ordinary],
-    }
+def _heat_map(modules: list[str], largest: NDArray[Any], early: NDArray[Any]) -> dict[str, Any]:
+    """The page colours a module against the median of its `early` values, or else its first one."""
+    typical = []
+    for columns in zip(early.T, largest.T, strict=True):
+        some, every = (values[np.isfinite(values) & (values > 0)] for values in columns)
+        typical.append(float(np.median(some) if len(some) else every[:1].sum()))
+    with np.errstate(over="ignore"):
+        heat = base64.b64encode(largest.astype("<f4").tobytes()).decode()
+    return {"modules": modules, "heat": heat, "typical": _listed(np.array(typical))}
 
 
-def _codes(table: NDArray[Any]) -> NDArray[np.uint16]:
-    with np.errstate(all="ignore"):
-        codes = np.rint(np.clip((np.log2(table) + 100) * 256, _ZERO + 1, _INF - 1))
-    special = [np.isnan(table), table == np.inf, table == -np.inf, table <= 0]
-    return np.select(special, [_NAN, _INF, _ABSENT, _ZERO], codes).astype("<u2")
-
-
-def _first_to_rise(run: LoggedRun, index: int) -> tuple[str, int] | None:
+def _first_to_rise(run: LoggedRun, timeline: Timeline, index: int) -> tuple[str, int] | None:
     """The module whose norm had been above its earlier level for longest before a step."""
-    modules, before = run.modules[GRAD_NORM], run.steps[max(0, index - 2 * _BEFORE) : index]
+    first = max(timeline.attempts[timeline.attempt_of(index)], index - 2 * _BEFORE)
+    modules, before = run.modules[GRAD_NORM], run.steps[first:index]
     window = _largest(enumerate(step.norms for step in before), len(before), len(modules))
     rises = []
     for name, norms in zip(modules, window.T, strict=True):
@@ -237,7 +283,10 @@ def _first_to_rise(run: LoggedRun, index: int) -> tuple[str, int] | None:
             ratios = np.where(np.isfinite(norms), norms / level, 1.0)
             excess = np.cumsum(np.log2(np.maximum(ratios[::-1], 1.0) / 2))
             length = int(np.argmax(excess)) + 1
-            if length > 1 and excess[length - 1] >= _LEAST_RISE:
+            # A norm that was high and has been coming down since did not lead to the fault.
+            latest = np.median(ratios[-min(length, 3) :])
+            is_up = latest > max(2, 0.75 * np.median(ratios[-length:]))
+            if length > 1 and excess[length - 1] >= _LEAST_RISE and is_up:
                 rises.append((length, float(excess[length - 1]), name))
     if not rises:
         return None
