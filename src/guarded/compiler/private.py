@@ -44,10 +44,6 @@ foreach_norm = torch._foreach_norm
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 
 
-def foreach_scaling() -> OpOverload:
-    return torch.ops.aten._foreach_mul.Scalar
-
-
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
@@ -113,6 +109,17 @@ def mark_stepped(optimizer: Any) -> None:
 def has_step_hooks(optimizer: Any) -> bool:
     own = vars(optimizer)  # a wrapper that has not called Optimizer.__init__ has no tables
     return bool(own.get("_optimizer_step_pre_hooks") or own.get("_optimizer_step_post_hooks"))
+
+
+def add_innermost_step_hooks(optimizer: Any, before: Any, after: Any) -> tuple[Any, Any]:
+    """No other hook runs between these and the step. Returns their handles."""
+    handles = optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after)
+    optimizer._optimizer_step_post_hooks.move_to_end(handles[1].id, last=False)
+    return handles
+
+
+def loss_scale_of(scaler: Any) -> Tensor | None:
+    return getattr(scaler, "_scale", None)
 
 
 def is_hook_table(name: str) -> bool:
