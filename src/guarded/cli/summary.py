@@ -10,6 +10,7 @@ import guarded
 from guarded.cli.remarks import remark
 from guarded.fault import Fault, short_path
 from guarded.files.runlog import writing
+from guarded.health.level import Level
 from guarded.optim.protection import ProtectedOptimizer, stepper_of
 from guarded.optim.zero import Partitions
 from guarded.ranks import current_rank
@@ -24,6 +25,7 @@ class _Counts:
     skipped: int = 0
     last_fault: Fault | None = None
     alerts: list[guarded.Alert] = dataclasses.field(default_factory=list)
+    ending: list[tuple[str, str]] = dataclasses.field(default_factory=list)  # rows
 
 
 @dataclasses.dataclass
@@ -53,6 +55,10 @@ class Tally:
             counts.skipped += int(stats.skipped - loaded_skips)
             counts.last_fault = protected.last_fault or counts.last_fault
             counts.alerts += protected.alerts
+            counts.ending = _loss_rows(stepper_of(protected).ledger.monitor.losses)
+            if rewinds := int(stats.rewinds):
+                factor = f"rate_factor is {protected.rate_factor:.3g}"
+                counts.ending.append(("rewinds", f"{rewinds} since the run began; {factor}"))
 
     def show(self) -> None:
         """Ranks take their steps together, so only the first and one with a fault speak."""
@@ -63,6 +69,7 @@ class Tally:
         for name, counts in self.counts.items():
             steps = "1 step" if counts.steps == 1 else f"{counts.steps} steps"
             rows.append(("steps", f"{steps}, {counts.skipped} skipped ({name})"))
+            rows += counts.ending
             if (fault := counts.last_fault) is not None:
                 where = f", at {short_path(fault.file)}:{fault.line}" if fault.file else ""
                 rows.append(("last skip", str(fault).partition("\n")[0] + where))
@@ -84,3 +91,12 @@ class Tally:
             saved = sorted(Path(self.fault_dir).glob(f"*-rank{self.rank}.guarded"))
             files += [f"{short_path(str(file))} (open it with `guarded replay`)" for file in saved]
         return files
+
+
+def _loss_rows(losses: Level) -> list[tuple[str, str]]:
+    """No row if the loss is not known, or the run was too short for it to have a level."""
+    if losses.level is None:
+        return []
+    verdict = "diverged: " if losses.has_diverged else ""
+    best = f"its best was {losses.best:.4g}, at step {losses.best_step}"
+    return [("loss", f"{verdict}from {losses.first:.4g} to {losses.level:.4g}; {best}")]
