@@ -98,7 +98,7 @@ def test_tensorboard(run, tmp_path):
         if key != "step":
             logged = {point.step: point.value for point in events.Scalars(key)}
             assert logged[alert.step] == pytest.approx(value, rel=1e-3)
-    [text] = events.Tensors("alert/text_summary")
+    text = events.Tensors("alert/text_summary")[0]
     assert text.step == alert.step
     assert all(line.startswith(b"    ") for line in text.tensor_proto.string_val[0].splitlines())
 

@@ -40,7 +40,7 @@ def ending_of(run: LoggedRun, timeline: Timeline) -> Ending:
     loss = "No finite loss was logged."
     if course is not None:
         first, best, end = (f"{level.value:.4g}" for level in course[:3])
-        new = " on the new data" if "forward" in actions else ""
+        new = " on the new data" if timeline.new_data() else ""
         loss = f"The loss went from {first} to {end}; its best{new} was {best}"
         loss += f", around step {steps[course.best.at]:,}."
     counts = f"{_counted(skips, 'step was', 'steps were')} skipped"

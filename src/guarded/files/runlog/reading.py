@@ -78,7 +78,7 @@ class LoggedEvent:
     report: str
     module: str | None
     module_type: str | None
-    measure: str  # the figure that shows it
+    measure: str  # the figure that shows it, or a rewind's reason
     exact: bool
     details: tuple[tuple[str, str], ...]
     samples: tuple[int, ...]
@@ -150,8 +150,9 @@ class LoggedRun:
     def _add_rewind(self, record: Any, fields: Any) -> None:
         found = re.findall(r"^  (.{0,8}\S*) ?(.*)", record["report"], re.M)  # labels are padded
         rows = [(label.strip(), text) for label, text in found]
-        more = {"kind": "rewind", "rank": record["rank"], "details": rows}
-        self._add_event(record, {**fields, **more, "module": next(iter(fields["modules"]), None)})
+        more = {"kind": "rewind", "rank": record["rank"], "measure": fields["reason"]}
+        module = next(iter(fields["modules"]), None)
+        self._add_event(record, {**fields, **more, "module": module, "details": rows})
 
     def _add_health(self, record: Any) -> None:
         step, figures = _step_of(record), []

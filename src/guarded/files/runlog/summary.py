@@ -81,9 +81,12 @@ class Timeline:
         counts[:-1] &= self.steps[:-1] < np.minimum.accumulate(self.steps[:0:-1])[::-1]
         for first, end in self.undone():
             counts[first:end] = False
-        # A rewind that went forward again found new data, whose loss has a level of its own.
-        changes = [self.index_of(event) for event in self._rewinds if event.action == "forward"]
-        return course_of(self.loss, np.flatnonzero(counts), max(changes, default=0))
+        return course_of(self.loss, np.flatnonzero(counts), self.new_data())
+
+    def new_data(self) -> int:
+        """The index from which a rewind's test has found the loss to have a new level, or 0."""
+        found = (e for e in self._rewinds if (e.action, e.measure) == ("forward", "loss"))
+        return max(map(self.index_of, found), default=0)
 
     def first_surge(self) -> Level | None:
         """In any attempt. Older logs have no alert for a loss that rose."""
