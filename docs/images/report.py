@@ -1,4 +1,4 @@
-"""The run behind report.png: a small character model whose hand-written softmax overflows.
+"""The run behind report.png: a small character model whose learning rate rises until it diverges.
 
 python docs/images/report.py; guarded report run.jsonl
 """
@@ -59,7 +59,7 @@ model = torch.compile(Model(), backend=guarded.backend(inner="aot_eager"))
 optimizer = guarded.protect(
     torch.optim.SGD(model.parameters(), momentum=0.9),
     max_norm=10.0,
-    max_skips=5,
+    rewind=True,
     run_log="run.jsonl",
 )
 for step in range(STEPS):
