@@ -1,5 +1,6 @@
 """Find the modules whose figures rose first when the loss did."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -50,10 +51,14 @@ def _move(module: str, measure: str, history: History, calm: int) -> Move | None
         return None
     # A figure that is only sampled has few values, and those may still be growing healthily.
     usual = statistics.median(earlier) if len(earlier) == _EARLIER else max(earlier)
-    for index in range(start, len(history)):
-        if not math.isfinite(history[index][1]):
-            return Move(module, measure, -1, usual, history[index][1])
-        if history[index][1] > max(_RISEN * usual, *earlier) and usual > 0:
-            peak = max(value for _, value in history[index:])
-            return Move(module, measure, history[index - 1][0], usual, peak)
-    return None
+    later = [value for _, value in history[start:]]
+    if (broken := next(itertools.filterfalse(math.isfinite, later), None)) is not None:
+        return Move(module, measure, -1, usual, broken)
+    peak, limit = max(later, default=0.0), max(_RISEN * usual, *earlier)
+    if not (usual > 0 and peak > limit):
+        return None
+    # The rise that led to the peak, since noise may have passed the limit before that.
+    before = start + later.index(peak)
+    while history[before][1] > limit:
+        before -= 1
+    return Move(module, measure, history[before][0], usual, peak)

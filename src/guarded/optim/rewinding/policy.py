@@ -93,13 +93,15 @@ class Policy:
         self.test: _Test | None = None
         self.loaded_at = 0  # the steps up to here ran on weights that have been replaced since
         self._trusted: list[_Mark] = []  # oldest first
-        self._on_trial: _Mark | None = None
-        self._since: list[Row] = []  # the steps that were taken since that one
+        self._on_trial: dict[_Mark, list[Row]] = {}  # each with the steps that were taken since
+        self._is_failing = False
         self._next_snapshot = 0
         self._latest: list[float] = []  # losses
         self._is_the_data = False  # a test has shown that of the steps that are failing now
         self._harmless: list[float] = []  # the rises of the loss that were the data's
         self._rows = 0
+        # A trial is over, though its verdicts are late, before the next snapshot needs a slot.
+        self._trial_steps = max(_FEWEST_TO_TRUST, min(options.every, WINDOW) - FEW)
 
     def read(self, row: Row, due: int) -> Order | None:
         """`due` is when an order that follows from this row can be carried out."""
@@ -114,7 +116,7 @@ class Policy:
         if self.test is not None and not (row.is_held and row.alarm is Reason.WEIGHT):
             return self._go_on_testing(self.test, row, due)
         if row.alarm is not None:
-            self._on_trial = None
+            self._on_trial.clear()
             return self.go_back(row.alarm, due)
         if row.is_held:
             return None
@@ -124,7 +126,20 @@ class Policy:
         is_back = row.steps < self.incident.over_at and self.level.is_rising
         if (self.level.has_diverged or is_back) and (order := self.go_back(Reason.LOSS, due)):
             return order
-        return self._keep_snapshots(row, due) if row.is_taken else None
+        self._judge_snapshots(row)
+        self._is_failing = row.has_failed
+        return None
+
+    def snapshot(self, due: int) -> Order | None:
+        """If it is time for one."""
+        if due < self._next_snapshot or due <= self.loaded_at or self.test is not None:
+            return None
+        has_room = len(self._trusted) + len(self._on_trial) < SLOTS or not self._on_trial
+        if self.level.steps_above or self._is_failing or not has_room:
+            return None
+        mark = _Mark(self._free_slot(due), due)
+        self._on_trial[mark], self._next_snapshot = [], self._after(due)
+        return Order(due, mark.slot)
 
     def go_back(self, reason: Reason, due: int) -> Order | None:
         """None if there is nothing to go back to, or nothing to gain."""
@@ -136,7 +151,7 @@ class Policy:
         losses = None
         if reason is Reason.LOSS:
             losses = statistics.median(self._latest), self.level.reference
-        self._on_trial, self.test, self.loaded_at = None, None, due
+        self._on_trial, self.test, self.loaded_at = {}, None, due
         if self.incident.rewinds >= self._options.attempts:
             self.incident = _Incident()
             self.level.begin_again()
@@ -191,21 +206,17 @@ class Policy:
         self.loaded_at = self._next_snapshot = due
         return Order(due, None, test.order.save, Action.FORWARD, test.reason, losses)
 
-    def _keep_snapshots(self, row: Row, due: int) -> Order | None:
-        if (mark := self._on_trial) is not None:
-            self._since += [row] if row.steps > mark.steps else []
-            if len(self._since) < max(_FEWEST_TO_TRUST, min(self._options.every, WINDOW)):
-                return None
-            losses = [row.loss for row in self._since if row.loss is not None]
-            loss = statistics.median(losses) if losses else -math.inf
-            if not self.level.is_high(loss, _OF_THE_MARGIN):
-                self._trusted.append(mark._replace(loss=loss))
-            self._on_trial = None
-        if due < self._next_snapshot or self.level.steps_above:
-            return None
-        self._on_trial, self._since = _Mark(self._free_slot(due), due), []
-        self._next_snapshot = self._after(due)
-        return Order(due, self._on_trial.slot)
+    def _judge_snapshots(self, row: Row) -> None:
+        for mark, since in list(self._on_trial.items()):
+            if row.steps == mark.steps and not row.is_taken:
+                del self._on_trial[mark]  # the optimizer may have had no state yet
+            elif row.steps > mark.steps and row.is_taken:
+                since.append(row)
+            if len(since) >= self._trial_steps:
+                losses = [row.loss for row in self._on_trial.pop(mark) if row.loss is not None]
+                loss = statistics.median(losses) if losses else -math.inf
+                if not self.level.is_high(loss, _OF_THE_MARGIN):
+                    self._trusted.append(mark._replace(loss=loss))
 
     def _after(self, steps: int) -> int:
         """The next snapshot. A young run cannot spare as many steps, so it takes them sooner."""
@@ -215,4 +226,4 @@ class Policy:
         """While an incident may come back, the oldest snapshot is the most precious."""
         if len(self._trusted) == SLOTS:
             return self._trusted.pop(-1 if due <= self.incident.over_at else 0).slot
-        return min(set(range(SLOTS)) - {mark.slot for mark in self._trusted})
+        return min(set(range(SLOTS)) - {mark.slot for mark in (*self._trusted, *self._on_trial)})

@@ -58,7 +58,7 @@ class Rewinder:
         self._optimizers, self._updaters = optimizers, updaters
         self._decider, self._keeper, self._monitor = decider, keeper, monitor
         self._vault, self._signals = Vault(optimizers), Signals()
-        self.was_captured = False
+        self.was_captured = self._has_joined = False
         self._warned: set[str] = set()
         self.restart(0, Brake())
 
@@ -76,7 +76,7 @@ class Rewinder:
         self.policy = Policy(self._options, brake, rewinds)
         self._orders: list[Order] = []
         self._early: Order | None = None  # it has been carried out before it was due
-        self._scan: Order | None = None  # of a snapshot that has yet to show that it is finite
+        self._scans: dict[int, int] = {}  # by slot, the steps of snapshots that may not be finite
         self._alarm: Reason | None = None
         self._blames_the_weights = False
         self._test_steps = 0  # still to come
@@ -135,11 +135,14 @@ class Rewinder:
 
     def read(self, decision: Decision, is_stuck: bool, due: int) -> bool:
         """Take in a step. Returns whether a rewind is dealing with what went wrong in it."""
-        if decision.joins:
-            self._warn_once("under Join the ranks see different steps, so none is rewound")
+        if decision.joins and not self._has_joined:
+            self._has_joined = True
+            self.restart(self.policy.rewinds, self.policy.brake)
+            self._warn_once("under Join the ranks see different steps, so rewind is now off")
+        if self._has_joined:
             return False
         outcome, notes, loss = decision.outcome(), decision.notes(), decision.loss
-        self._read_scan(decision)
+        self._read_scans(decision)
         said = Said.of(notes)
         if decision.members:
             loss = notes[-2] / notes[-1] if notes[-1] else None
@@ -159,17 +162,21 @@ class Rewinder:
             alarm=alarm,
         )
         self._fault = None if row.is_taken else self._fault
-        if (order := self.policy.read(row, due)) is not None:
-            self._orders.append(order)
+        order = self.policy.read(row, due)
+        if order is None and decision.members:  # ranks must all know the same when they plan one
+            order = self.policy.snapshot(due)
+        self._orders += filter(None, [order])
         return self.policy.test is not None or row.steps <= self.policy.loaded_at
 
     def carry_out(self, steps: int) -> None:
         """The orders that are due after so many steps. Call it only between two steps."""
+        if self._decider.layout is None and steps:  # however late its verdicts are
+            self._orders += filter(None, [self.policy.snapshot(steps)])
         while self._orders and self._orders[0].due <= steps:
             order = self._orders.pop(0)
-            if order.load is None:
+            if order.load is None and order.save is not None:
                 self._save(order)
-                self._scan = order
+                self._scans[order.save] = order.due
                 continue
             self._alarm, self._blames_the_weights = None, False
             self._test_steps = TEST_STEPS if order.action is Action.BACK else 0
@@ -206,15 +213,14 @@ class Rewinder:
         with torch.inference_mode(False):
             self._signals.send(said, self.factor, device or self._decider.head.device)
 
-    def _read_scan(self, decision: Decision) -> None:
-        """It has arrived before the row of any later step, so this does not wait."""
-        if self._scan is None or (slot := self._scan.save) is None:
-            return
-        is_later = not decision.captured and decision.outcome().steps > self._scan.due
-        if is_later or self._vault.copies[slot].verdict.arrived():
-            self._scan = None
-            if not self._vault.is_finite(slot):
-                self._alarm = Reason.WEIGHT
+    def _read_scans(self, decision: Decision) -> None:
+        """Each has arrived before the row of any later step, so this does not wait."""
+        for slot, due in list(self._scans.items()):
+            is_here = not decision.captured or self._vault.copies[slot].verdict.arrived()
+            if is_here and decision.outcome().steps > due:
+                del self._scans[slot]
+                if not self._vault.is_finite(slot):
+                    self._alarm = Reason.WEIGHT
 
     def _note_loss(self, loss: float | None) -> None:
         self._without_a_loss = self._without_a_loss + 1 if loss is None else 0
@@ -247,7 +253,7 @@ class Rewinder:
 
     def _load(self, order: Order, is_due: bool) -> None:
         assert order.load is not None
-        is_told, self._early, self._scan = order is self._early, None if is_due else order, None
+        is_told, self._early, self._scans = order is self._early, None if is_due else order, {}
         if order.save is not None and not is_told:
             self._save(order)
         with torch.inference_mode(False), torch.no_grad():
