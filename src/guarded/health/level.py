@@ -11,6 +11,7 @@ _STAYS = 8  # steps in a row that the level must be too high
 # A rise counts if it exceeds these shares, and the noise. The share of the progress so far spares
 # a loss that has come close to 0, where a tiny blip is many times the best.
 _OF_THE_BEST, _OF_THE_PROGRESS = 0.05, 0.02
+_EXPLODED = 4.0  # times the first loss
 _SIGMAS, _EARLY_SIGMAS = 1.8, 64.0  # the second is divided by the number of losses so far
 _KEPT, _RARE = 256, 0.03  # of so many healthy losses, this share lies above the noise
 _LAG = 3  # steps; neighbours may share a part of their batch
@@ -48,9 +49,7 @@ class Level:
             return
         level = self.level = statistics.median(self._window)
         if self.first is None:
-            self.first = level
-            for earlier in self._window:
-                self._noise.add(earlier - level)
+            self._begin(step, level)
         if self.best is None or level < self.best:
             self.best, self.best_step = level, step
             self.proven_rate = max(self.proven_rate, statistics.median_low(self._rates))
@@ -62,6 +61,17 @@ class Level:
             self.calm_step = step - WINDOW
             if len(self._unproven) == WINDOW:
                 self._noise.add(self._unproven[0])  # no rise has followed it
+
+    def _begin(self, step: int, level: float) -> None:
+        """A run whose very first updates are too large has only its first loss to show for it."""
+        start, *others = self._window
+        has_exploded = level > _EXPLODED * start > 0 and min(others[FEW:]) > 2 * start
+        self.first = start if has_exploded else level
+        if has_exploded:
+            self.best, self.best_step = start, step - len(others)
+            self._lowest = self._bests[_band(self.recent_rate)] = start
+        for loss in self._window:
+            self._noise.add(0.0 if has_exploded else loss - level)
 
     @property
     def has_diverged(self) -> bool:

@@ -225,7 +225,7 @@ class Ledger:
                 reason = Reason.WEIGHT
             elif self._limits.may_be_past_saving:
                 reason = Reason.FAILURES
-        steps = self._steps_taken()
+        steps = self.steps_taken()
         due = steps + 1 + (0 if layout is None else _lag_on(self.decider.head.device))
         if has_gone_back := self.rewinder.go_back_now(reason, steps, due):
             self._limits.forgive()
@@ -285,7 +285,7 @@ class Ledger:
                     self.monitor.collect(wait)
             finally:
                 if self.rewinder is not None and ends_a_step:
-                    self.rewinder.carry_out(self._steps_taken())
+                    self.rewinder.carry_out(self.steps_taken())
 
     def _settle_oldest(self, ends_a_step: bool) -> None:
         decision, max_skips = self._unread[0], self._settings.max_skips
@@ -304,7 +304,7 @@ class Ledger:
         if fault is not None:
             self._announce(fault)
 
-    def _steps_taken(self) -> int:
+    def steps_taken(self) -> int:
         return int(self._last.steps) + len(self._unread)
 
     def _due_after(self, decision: Decision, ends_a_step: bool) -> int:
@@ -313,7 +313,7 @@ class Ledger:
             return int(decision.outcome().steps)
         if decision.members:
             return int(decision.outcome().steps) + _lag_on(decision.ruling.row.device)
-        return self._steps_taken() + (not ends_a_step)
+        return self.steps_taken() + (not ends_a_step)
 
     def remaining_faults(self) -> Iterator[Fault]:
         self._collect(wait=True)

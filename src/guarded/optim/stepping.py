@@ -117,7 +117,9 @@ class Stepper:
 
     def _updating(self) -> contextlib.AbstractContextManager[None]:
         rewinder = self.ledger.rewinder
-        return _AS_IT_IS if rewinder is None else rewinder.updating(self._is_hooked)
+        if rewinder is None:
+            return _AS_IT_IS
+        return rewinder.updating(self.ledger.steps_taken(), self._is_hooked)
 
     def _had_a_forward(self) -> bool:
         """With no backward, as in an epoch that only renews the statistics of BatchNorm."""

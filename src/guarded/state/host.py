@@ -13,12 +13,15 @@ from guarded.state.slots import bytes_of
 _PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
 
 
-def require_room(count: int, tensors: Sequence[Tensor], is_whole: bool) -> None:
-    """For `count` copies of these tensors. More may follow unless the list `is_whole`."""
+def require_room(count: int, tensors: Sequence[Tensor], taken: int, is_whole: bool) -> None:
+    """For `count` copies of these tensors, of which some bytes are `taken` already.
+
+    More tensors may follow, unless the list `is_whole`.
+    """
     size, ranks = count * sum(map(_bytes_on_the_host, tensors)), os.environ.get("LOCAL_WORLD_SIZE")
     total, free = _memory()
     # The other ranks may have taken their share by now, so that is not counted against `free`.
-    if size > (room := min(free, total / int(ranks or 1))):
+    if size > (room := min(free + taken, total / int(ranks or 1))):
         raise MemoryError(
             f"guarded.protect: rewind needs {'' if is_whole else 'at least '}{size / 2**30:,.2f} "
             f"GiB of host memory for {count} snapshots, but this process has room for "

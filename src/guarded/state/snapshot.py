@@ -13,6 +13,7 @@ from torch import Tensor
 
 from guarded.compiler import private
 from guarded.devices import LAZY_DEVICES, STREAM_DEVICES, moved
+from guarded.passes.readings import in_memory_order
 from guarded.records.verdict import is_capturing
 from guarded.runtime import capture
 from guarded.state.selecting import bits_of, select_lazily
@@ -161,7 +162,9 @@ class _OnHost:
         pins, self.copies = live[0].device.type in STREAM_DEVICES, list[Tensor]()
         for tensor, copy in zip(live, spare, strict=True):
             if copy is None or (copy.shape, copy.dtype) != (tensor.shape, tensor.dtype):
-                copy = torch.empty_like(tensor, device="cpu", pin_memory=pins)
+                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pins)
+                if in_memory_order(tensor).is_contiguous():  # or the device would rearrange it
+                    copy = copy.as_strided(tensor.shape, tensor.stride())
             self.copies.append(copy.copy_(tensor, non_blocking=pins))
 
 
@@ -246,6 +249,9 @@ class Snapshot(Generic[Key]):
     def copy_of(self, key: Key) -> Tensor:
         group, index = self._places[key]
         return group.copies[index]  # type: ignore[no-any-return]
+
+    def nbytes(self) -> int:
+        return sum(self.copy_of(key).nbytes for key in self._places)
 
     def memory(self) -> list[Tensor]:
         """All that its operators read or write."""

@@ -38,7 +38,7 @@ def test_snapshots_make_no_wait_and_take_no_memory_on_the_device(pretend):
 
 
 def test_an_update_waits_for_the_copy_of_the_state_that_it_writes_over(pretend):
-    run = on(pretend).steps(11)
+    run = on(pretend).steps(10)
     beside = pretend.streams[-1]
     work = beside, beside.after[beside]
     assert not pretend.is_ordered(work, pretend.stream())
@@ -47,7 +47,7 @@ def test_an_update_waits_for_the_copy_of_the_state_that_it_writes_over(pretend):
 
 
 def test_state_comes_back_from_the_host(gpu):
-    run = on(gpu).steps(21)
+    run = on(gpu).steps(20)
     good = run.state()
     run.steps(12)
     torch.cuda.synchronize()

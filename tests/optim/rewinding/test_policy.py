@@ -33,7 +33,7 @@ def test_damaged_weights_go_back_bit_for_bit_and_are_tested(damage, reason, lag,
     [headline] = headlines(caplog)
     step, to = steps_in(headline)
     assert reason in headline
-    assert 61 <= to <= 80 < step <= 100
+    assert 60 <= to <= 80 < step <= 100
     for tested in range(step, step + 5):
         assert_same(run.history[tested], run.history[to])
     assert not torch.equal(run.history[step + 5][0]["head.bias"], run.history[to][0]["head.bias"])
@@ -235,7 +235,14 @@ def test_check_between_a_backward_and_its_step_lets_no_stale_gradient_in(late):
 
 def test_with_nothing_to_go_back_to_the_run_ends_as_without_rewind(late):
     with pytest.raises(guarded.NonFiniteError, match="11 bad steps"):
-        late().steps(2).spoil().steps(20)
+        late().spoil().steps(20)
+
+
+def test_a_rate_that_is_too_high_from_the_first_step_is_lowered(late, caplog):
+    run = late(make=lambda weights: torch.optim.Adam(weights, 4.0), max_norm=None).steps(300)
+    assert [alert.measure for alert in run.optimizer.alerts][:1] == ["loss"]
+    assert steps_in(headlines(caplog)[0])[1] == 0
+    assert (run.optimizer.rate_factor < 0.1, run.level() < 0.5) == (True, True)
 
 
 def test_on_fault_raise_still_raises_and_the_weights_are_good_afterwards(late):

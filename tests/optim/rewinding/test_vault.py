@@ -48,7 +48,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_kind_of_optimizer_goes_back_whole(late, name):
     run = late(make=OPTIMIZERS[name]).steps(50).spoil().until_a_rewind()
-    to = 41
+    to = 40
     assert_same(run.state(), run.history[to])
     assert run.bare.param_groups[0].get("k", to) == to
     assert run.steps(30).level() < 0.3
@@ -58,7 +58,7 @@ def test_a_list_of_optimizers_goes_back_as_one(late):
     run = late(make=several)
     run.bare = run.optimizer
     run.steps(50).spoil().until_a_rewind()
-    assert_same(run.state(), run.history[41])
+    assert_same(run.state(), run.history[40])
 
 
 def test_an_optimizer_with_a_closure_goes_back():
@@ -77,7 +77,7 @@ def test_an_optimizer_with_a_closure_goes_back():
         states.append(copy.deepcopy([weight, bare.state[weight]]))
         weight.data[1] *= math.nan if step == 19 else 1
         optimizer.step(closure)
-    assert_same([weight, bare.state[weight]], states[11])
+    assert_same([weight, bare.state[weight]], states[10])
 
 
 def test_state_that_is_newer_than_the_snapshot_goes_and_comes_back(late):
@@ -129,7 +129,7 @@ def test_loading_a_checkpoint_drops_the_snapshots_of_the_run_before(late):
 def test_snapshots_keep_no_tensor_alive(late):
     run = late(make=Counting)
     with pytest.warns(RuntimeWarning, match="the host waits"):
-        run.steps(11)
+        run.steps(10)
     old = weakref.ref(run.bare.state[run.model.head.bias]["last"][-1])
     run.steps(5)
     assert old() is None

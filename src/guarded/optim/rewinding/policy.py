@@ -63,7 +63,7 @@ class Order(NamedTuple):
 class _Mark(NamedTuple):
     slot: int
     steps: int
-    loss: float = -math.inf  # of the steps after it
+    loss: float | None = None  # of the steps after it
 
 
 class _Incident(NamedTuple):
@@ -79,7 +79,7 @@ class _Test:
 
     order: Order
     reason: Reason
-    expected: float  # the loss that the old weights had
+    expected: float | None  # the loss that the old weights had
     present: list[float]  # the last losses of the weights that were left
     undo: tuple[_Incident, Brake]
     rows: list[Row] = dataclasses.field(default_factory=list)
@@ -94,6 +94,7 @@ class Policy:
         self.loaded_at = 0  # the steps up to here ran on weights that have been replaced since
         self._trusted: list[_Mark] = []  # oldest first
         self._on_trial: dict[_Mark, list[Row]] = {}  # each with the steps that were taken since
+        self._start: _Mark | None = None
         self._is_failing = False
         self._next_snapshot = 0
         self._latest: list[float] = []  # losses
@@ -130,9 +131,22 @@ class Policy:
         self._is_failing = row.has_failed
         return None
 
+    def first_snapshot(self, steps: int) -> Order | None:
+        """Before the first update, which may already be too large."""
+        if self._next_snapshot or (order := self.snapshot(steps)) is None:
+            return None
+        [self._start] = self._on_trial
+        return order
+
+    def forget_the_start(self) -> None:
+        """The optimizer may have had no state then, and a captured step cannot do without it."""
+        if self._start is not None:
+            self._trusted = [mark for mark in self._trusted if mark.steps != self._start.steps]
+            self._on_trial.pop(self._start, None)
+
     def snapshot(self, due: int) -> Order | None:
         """If it is time for one."""
-        if due < self._next_snapshot or due <= self.loaded_at or self.test is not None:
+        if due < self._next_snapshot or 0 < due <= self.loaded_at or self.test is not None:
             return None
         has_room = len(self._trusted) + len(self._on_trial) < SLOTS or not self._on_trial
         if self.level.steps_above or self._is_failing or not has_room:
@@ -190,7 +204,8 @@ class Policy:
             present = statistics.median(test.present)
             rise = max(present - self.level.reference, self.level.margin)
             # Further back the weights had learnt less, so they need only do as well as they did.
-            is_as_before = self.incident.rewinds > 1 and old < test.expected + rise / 2
+            expected = test.expected if self.incident.rewinds > 1 else None
+            is_as_before = expected is not None and old < expected + rise / 2
             if old > present - rise / 2 and not (is_as_before and self.level.is_high(present)):
                 self.level.tolerance = max(self._harmless, default=0.0)
                 self._harmless.append(rise)
@@ -207,16 +222,20 @@ class Policy:
         return Order(due, None, test.order.save, Action.FORWARD, test.reason, losses)
 
     def _judge_snapshots(self, row: Row) -> None:
+        if self._start in self._on_trial:  # it is what the user gave us, so one step is enough
+            del self._on_trial[self._start]
+            self._trusted += [] if row.has_failed else [self._start._replace(loss=row.loss)]
         for mark, since in list(self._on_trial.items()):
-            if row.steps == mark.steps and not row.is_taken:
-                del self._on_trial[mark]  # the optimizer may have had no state yet
-            elif row.steps > mark.steps and row.is_taken:
-                since.append(row)
-            if len(since) >= self._trial_steps:
-                losses = [row.loss for row in self._on_trial.pop(mark) if row.loss is not None]
-                loss = statistics.median(losses) if losses else -math.inf
-                if not self.level.is_high(loss, _OF_THE_MARGIN):
-                    self._trusted.append(mark._replace(loss=loss))
+            since += [row] if row.steps > mark.steps and row.is_taken else []
+            if len(since) < self._trial_steps:
+                continue
+            losses = [row.loss for row in since if row.loss is not None]
+            if losses and self.level.first is None:
+                continue
+            del self._on_trial[mark]
+            loss = statistics.median(losses) if losses else None
+            if loss is None or not self.level.is_high(loss, _OF_THE_MARGIN):
+                self._trusted.append(mark._replace(loss=loss))
 
     def _after(self, steps: int) -> int:
         """The next snapshot. A young run cannot spare as many steps, so it takes them sooner."""

@@ -58,7 +58,7 @@ class Rewinder:
         self._optimizers, self._updaters = optimizers, updaters
         self._decider, self._keeper, self._monitor = decider, keeper, monitor
         self._vault, self._signals = Vault(optimizers), Signals()
-        self.was_captured = self._has_joined = False
+        self.was_captured = self._has_joined = self._has_room = False
         self._warned: set[str] = set()
         self.restart(0, Brake())
 
@@ -107,16 +107,19 @@ class Rewinder:
         return self._signals.notes(losses, count)
 
     @contextlib.contextmanager
-    def updating(self, is_hooked: Callable[[], bool]) -> Iterator[None]:
+    def updating(self, steps: int, is_hooked: Callable[[], bool]) -> Iterator[None]:
         factor: float | Tensor = self.factor
         if is_capturing():  # the graph must read the factors that are still to come
             self.was_captured, factor = True, self._signals.factor
+            self.policy.forget_the_start()
             if not rates.can_be_lowered_in_a_graph(self._optimizers):
                 self._warn_once(
                     "a captured step keeps a learning rate that is a number, so a rewind cannot "
                     "lower it; give the optimizer a tensor on the device as its lr"
                 )
-        else:
+        elif (order := self.policy.first_snapshot(steps)) is not None:
+            self._save(order)
+        if not is_capturing():
             self._vault.join()
         with contextlib.ExitStack() as stack:
             for optimizer in self._optimizers:
@@ -170,13 +173,15 @@ class Rewinder:
 
     def carry_out(self, steps: int) -> None:
         """The orders that are due after so many steps. Call it only between two steps."""
-        if self._decider.layout is None and steps:  # however late its verdicts are
+        if not self._has_room and any(optimizer.state for optimizer in self._optimizers):
+            self._has_room = True
+            self._vault.require_room(self._others(), is_whole=True)
+        if self._decider.layout is None:  # however late its verdicts are
             self._orders += filter(None, [self.policy.snapshot(steps)])
         while self._orders and self._orders[0].due <= steps:
             order = self._orders.pop(0)
-            if order.load is None and order.save is not None:
+            if order.load is None:
                 self._save(order)
-                self._scans[order.save] = order.due
                 continue
             self._alarm, self._blames_the_weights = None, False
             self._test_steps = TEST_STEPS if order.action is Action.BACK else 0
@@ -250,6 +255,8 @@ class Rewinder:
         overlaps = order.load is None and not self.was_captured
         with torch.inference_mode(False), torch.no_grad():
             self._vault.save(order.save, self._others(), steps, overlaps)
+        if order.load is None:
+            self._scans[order.save] = order.due
 
     def _load(self, order: Order, is_due: bool) -> None:
         assert order.load is not None

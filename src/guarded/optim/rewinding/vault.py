@@ -32,6 +32,7 @@ class _Stored(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    like: Tensor | None  # for one of a subclass, should it have to be made anew
 
 
 @dataclasses.dataclass
@@ -57,10 +58,9 @@ class Copy:
 class Vault:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
-        self.copies: list[Copy] = []
-        self._meant: set[Hashable] | None = None  # what held an Inf from the start, as a mask does
+        self.copies: dict[int, Copy] = {}
+        self._meant: set[Hashable] | None = None  # not finite from the start, as a mask is
         self._written: set[str] = set()  # the keys of a group that the step itself writes
-        self._set_aside: list[dict[Any, Any]] = []  # state that is newer than the loaded snapshot
         self._in_flight: tuple[Any, Tensors] | None = None  # a stream, and what it is reading
 
     def require_room(self, others: Mapping[Hashable, Tensor], is_whole: bool) -> None:
@@ -68,19 +68,18 @@ class Vault:
         tensors = {**self._weights(), **others, **self._state()[0]}
         tensors = {key: t for key, t in tensors.items() if not nn.parameter.is_lazy(t)}
         once = {id(tensor): dense_parts(tensor) or [stored(tensor)] for tensor in tensors.values()}
-        host.require_room(SLOTS, [part for parts in once.values() for part in parts], is_whole)
+        taken = sum(copy.model.nbytes() + copy.state.nbytes() for copy in self.copies.values())
+        parts = [part for some in once.values() for part in some]
+        host.require_room(SLOTS, parts, taken, is_whole)
 
     def save(
         self, slot: int, others: Mapping[Hashable, Tensor], steps: Tensor, overlaps: bool
     ) -> None:
         """It never waits. If it `overlaps` with later work, `join` must come before an update."""
         self.join()
-        self._set_aside = []
-        if self.copies:
-            self.copies[slot] = self._copy(self.copies[slot], others, steps, overlaps)
-            return
-        self.require_room(others, is_whole=True)  # all memory is taken now, and not in the night
-        self.copies = [self._copy(None, others, steps, False) for _ in range(SLOTS)]
+        if not self.copies:
+            self.require_room(others, is_whole=False)
+        self.copies[slot] = self._copy(self.copies.get(slot), others, steps, overlaps)
 
     def join(self) -> None:
         """Let the device, not the host, wait until the optimizer's state has been copied."""
@@ -91,21 +90,14 @@ class Vault:
     def is_finite(self, slot: int) -> bool:
         norms = self.copies[slot].norms()
         if self._meant is None:
-            self._meant = {key for key, norm in norms.items() if math.isinf(norm)}
-        meant = self._meant
-        return all(math.isfinite(n) or (key in meant and n > 0) for key, n in norms.items())
+            self._meant = {key for key, norm in norms.items() if not math.isfinite(norm)}
+        return self._meant.issuperset(key for key in norms if not math.isfinite(norms[key]))
 
     def load(self, slot: int, others: Mapping[Hashable, Tensor]) -> None:
         """In place, so that compiled and captured graphs go on. This waits."""
         copy, model = self.copies[slot], {**self._weights(), **others}
         for device in {tensor.device for tensor in model.values()}:
             streams.finish_all(device)
-        for optimizer, aside in zip(self._optimizers, self._set_aside, strict=False):
-            optimizer.state.update(aside)
-        self._set_aside = [
-            {key: optimizer.state.pop(key) for key in list(optimizer.state) if key not in trees}
-            for optimizer, trees in zip(self._optimizers, copy.trees, strict=True)
-        ]
         self._rebuild_state(copy)
         copy.model.put_back_in(_parts(model))
         copy.state.put_back_in(_parts(self._state()[0]))
@@ -155,7 +147,9 @@ class Vault:
                         leaves[path] = leaf.clone()  # a sparse one changes its size
                     elif isinstance(leaf, Tensor):
                         tensors[index, _name(key), path] = leaf
-                        leaves[path] = _Stored(leaf.shape, leaf.dtype, leaf.device)
+                        leaves[path] = _Stored(
+                            leaf.shape, leaf.dtype, leaf.device, _like(leaf, key)
+                        )
                 trees[index][key] = leaves, structure
         return tensors, trees
 
@@ -163,6 +157,8 @@ class Vault:
         """Give the state its old structure and numbers, around the tensors that it has now."""
         tensors = self._state()[0]
         for index, (optimizer, trees) in enumerate(zip(self._optimizers, copy.trees, strict=True)):
+            for key in [key for key in optimizer.state if key not in trees]:
+                del optimizer.state[key]
             for key, (leaves, structure) in trees.items():
                 pairs = ((leaf, tensors.get((index, _name(key), p))) for p, leaf in leaves.items())
                 state = private.pytree.tree_unflatten([_leaf(*pair) for pair in pairs], structure)
@@ -178,7 +174,17 @@ def _leaf(saved: Any, present: Tensor | None) -> Any:
         return saved.clone() if isinstance(saved, Tensor) else saved
     if present is not None and (present.shape, present.dtype) == (saved.shape, saved.dtype):
         return present
+    if saved.like is not None:
+        return torch.empty_like(saved.like, dtype=saved.dtype, requires_grad=False)
     return torch.empty(saved.shape, dtype=saved.dtype, device=saved.device)
+
+
+def _like(leaf: Tensor, key: Any) -> Tensor | None:
+    """Its weight if that will do, since the leaf itself would keep its memory."""
+    is_alike = isinstance(key, Tensor) and key.shape == leaf.shape and key.device == leaf.device
+    if is_alike and (type(leaf) is type(key) or (type(leaf), type(key)) == (Tensor, nn.Parameter)):
+        return key  # type: ignore[no-any-return]
+    return None if type(leaf) is Tensor else leaf
 
 
 def _name(key: Any) -> Hashable:
