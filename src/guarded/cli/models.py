@@ -64,6 +64,14 @@ class ScriptModules:
                 found.append(module)
         return tuple(found)
 
+    def copies_of(self, parameters: Sequence[Tensor], trained: set[int]) -> list[nn.Module]:
+        """Those with the names and shapes of their model and no id in `trained`, as an EMA."""
+        ids, roots = set(map(id, parameters)), set(map(id, self._roots()))
+        held = [(module, set(map(id, module.parameters()))) for module in self.all()]
+        models = (m for m, its in held if (ids & its if id(m) in roots else ids <= its))
+        outlines = {outline for model in models if (outline := _outline(model))}
+        return [m for m, its in held if trained.isdisjoint(its) and _outline(m) in outlines]
+
     def sharing_of(self, parameters: Sequence[Tensor], ranks: str | None) -> dict[str, Any]:
         """The arguments that `protect` needs for these parameters. `ranks` is a key of RANKS."""
         parallel.note_ddps(self.all())
@@ -91,6 +99,11 @@ class ScriptModules:
         modules = self.all()
         inner = {id(child) for module in modules for child in module.children()}
         return [frames.uncompiled(module) for module in modules if id(module) not in inner]
+
+
+def _outline(module: nn.Module) -> tuple[tuple[str, Sequence[int]], ...]:
+    named = module.named_parameters()
+    return tuple((name, () if nn.parameter.is_lazy(p) else p.shape) for name, p in named)
 
 
 def _keeps_a_tensor(module: nn.Module) -> bool:

@@ -8,9 +8,8 @@ class with the very same attributes. The twin also lets the script's object die 
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
-import itertools
-import os
 import signal
 import sys
 import weakref
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guarded import terminating
+from guarded.cli.checkpoints import Checkpoints, numbered
 from guarded.cli.models import ScriptModules
 from guarded.cli.remarks import remark
 from guarded.cli.summary import Tally
@@ -36,11 +36,17 @@ from guarded.optim.protection import FROM_THE_SCALER, ProtectedOptimizer, steppe
 from guarded.optim.scalars import as_scalar
 from guarded.optim.settings import Settings
 from guarded.optim.several import Several
+from guarded.optim.stepping import Stepper
 from guarded.options import Options
 from guarded.patching import replaced
 from guarded.ranks import current_rank
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
+_WRITERS = {
+    "torch": "save",
+    "torch.distributed.checkpoint": "save",
+    "safetensors.torch": "save_file",
+}
 _CLIPPED_BY = "clipped_by"  # the protected step reads it beside what a scaler has set
 
 
@@ -108,6 +114,9 @@ class Protector:
         self._own: list[ProtectedOptimizer] = []  # engines, and what the script protects itself
         self._diverters: set[Any] = set()
         self._modules = ScriptModules()
+        path = self.settings.rewind and self.settings.rewind.path
+        self._rewind_paths = numbered(str(path)) if path else iter(())
+        self.checkpoints = Checkpoints(self._stepped)
         self._has_probed = self._may_have_an_engine = self._is_protecting = False
 
     def install(self) -> None:
@@ -125,11 +134,21 @@ class Protector:
         _wrap(torch.nn.utils, "clip_grads_with_norm_", self._clip_with_norm)
         _wrap(signal, "signal", terminating.set_handler)
         _wrap(signal, "getsignal", terminating.get_handler)
+        _tell_before(nn.Module, "state_dict", self.checkpoints.before_state_dict)
+        for module, name in _WRITERS.items():
+            with contextlib.suppress(ImportError):
+                _wrap(importlib.import_module(module), name, self.checkpoints.around_writing)
 
     def finish(self) -> None:
         for protected in [a.protected for a in self._adopted if a.has_stepped] + self._own:
             self.tally.add(protected)
         self._adopted, self._own = [], []
+
+    def _steppers(self) -> list[Stepper]:
+        return [*(adopted.stepper for adopted in self._adopted), *map(stepper_of, self._own)]
+
+    def _stepped(self) -> list[Stepper]:
+        return [stepper for stepper in self._steppers() if not stepper.is_new]
 
     def _made(self, init: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         """It is adopted at once, since the first batch may be the bad one."""
@@ -169,7 +188,9 @@ class Protector:
         for found in filter(zero.is_engine, self._modules.all()):
             inner = vars(found).get("basic_optimizer")
             if inner is not None and self._known.get(inner) and found.zero_optimization():  # type: ignore[operator]
-                self._replace_adopted(found, self._protect(found, run_log=self._free_log()))
+                protected = self._protect(found, run_log=self._free_log())
+                self._replace_adopted(found, protected)
+                self._set_up_rewinding(stepper_of(protected))
                 self.tally.begin()
 
     def _adopt(self, optimizer: Optimizer) -> None:
@@ -229,6 +250,8 @@ class Protector:
         if name == "step":
             self._before_step(optimizer)
         adopted = self._known.get(optimizer)
+        if name == "state_dict" and adopted is not None and adopted.has_stepped:
+            self.checkpoints.before_reading(adopted.stepper)
         if adopted is None or (name in _STATE_METHODS and not adopted.keeps_counts):
             return method(optimizer, *args, **kwargs)
         self._stepping.append(adopted)
@@ -246,6 +269,7 @@ class Protector:
         return result
 
     def _before_step(self, optimizer: Optimizer) -> None:
+        self.checkpoints.raise_if_given_up()
         if (adopted := self._known[optimizer]) is None or adopted.has_stepped:
             return
         self._let_go_of_the_dead()
@@ -262,17 +286,29 @@ class Protector:
         """By its first step the script has set up its ranks, and put DDP around the model."""
         sharing = self._modules.sharing_of(adopted.parameters, self.ranks)
         adopted.stepper.configure(run_log=self._free_log(), **sharing)
+        self._set_up_rewinding(adopted.stepper)
         adopted.has_stepped = True
         self.tally.begin()
+
+    def _set_up_rewinding(self, stepper: Stepper) -> None:
+        """Give it a path of its own, and the copies of its model, which would keep the damage."""
+        if (rewind := self.settings.rewind) is None or stepper.ledger.rewinder is None:
+            return
+        trained = {id(p) for some in self._steppers() for p in some.ledger.holdings.refresh()}
+        copies = self._modules.copies_of(stepper.ledger.holdings.parameters, trained)
+        if copies:
+            names = ", ".join(dict.fromkeys(type(copy).__name__ for copy in copies))
+            remark(f"a copy of the model that no optimizer trains is rewound with it ({names})")
+        path = next(self._rewind_paths, None)
+        stepper.configure(rewind=dataclasses.replace(rewind, path=path, also=copies))
+        stepper.ledger.rewinder.require_fit()
 
     def _free_log(self) -> str | None:
         """A log tells of one optimizer at a time: `run.jsonl`, then `run.2.jsonl` and so on."""
         if self.settings.run_log is None:
             return None
-        stem, extension = os.path.splitext(self.settings.run_log)
-        others = (f"{stem}.{number}{extension}" for number in itertools.count(2))
         taken = {adopted.stepper.settings.run_log for adopted in self._adopted}
-        free = (p for p in itertools.chain([stem + extension], others) if p not in taken)
+        free = (p for p in numbered(self.settings.run_log) if p not in taken)
         return next(p for p in free if may_append_to(path_of_rank(p, current_rank())))
 
     def _scale(self, scale: Any, scaler: Any, outputs: Any) -> Any:
@@ -359,6 +395,20 @@ def _tell_after(owner: type, name: str, tell: Callable[[Any], None]) -> None:
         original(self, *args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
             tell(self)
+
+    setattr(owner, name, wrapper)
+
+
+def _tell_before(owner: type, name: str, tell: Callable[..., None]) -> None:
+    """From now on, `tell` first gets the arguments of each call. Dynamo can trace it."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    @frames.never_traced
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            tell(*args, **kwargs)
+        return original(*args, **kwargs)
 
     setattr(owner, name, wrapper)
 

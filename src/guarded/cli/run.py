@@ -16,6 +16,7 @@ from typing import Any
 from guarded.cli.models import RANKS
 from guarded.cli.takeover import Flags, Takeover
 from guarded.files.runlog import lines, writing
+from guarded.optim.rewinding.options import Rewind
 from guarded.optim.settings import Settings
 from guarded.optim.spikes import Spikes
 from guarded.options import LEVELS, Options
@@ -25,11 +26,13 @@ from guarded.runtime import crashes, steps
 _EXAMPLES = """examples:
   guarded run train.py --lr 3e-4
   guarded run --protect --max-norm 1 --spikes --run-log run.jsonl train.py
+  guarded run --rewind --rewind-path good.pt train.py
   torchrun --nproc-per-node 8 -m guarded run --protect train.py
   accelerate launch -m guarded run --protect train.py
 
 Options go before the script; what follows it is the script's. So is the exit status."""
 _PROTECTING = ("protect", "max_norm", "spikes", "run_log", "max_skips", "ranks")
+_REWINDING = ("every", "attempts", "path")  # each after --rewind-
 
 
 def add_command(command: Callable[..., argparse.ArgumentParser]) -> None:
@@ -50,6 +53,12 @@ def add_command(command: Callable[..., argparse.ArgumentParser]) -> None:
     add("--run-log", metavar="FILE", type=_path, help="log each step, for `guarded report`")
     add("--max-skips", metavar="N", type=int, help="stop after more in a row (default: 10)")
     add("--ranks", choices=RANKS, help="what the ranks hold, if neither DDP nor FSDP2 tells")
+
+    add = parser.add_argument_group("rewinding (each implies --rewind and --protect)").add_argument
+    add("--rewind", action="store_true", help="go back to earlier weights when they have gone bad")
+    add("--rewind-every", metavar="N", type=int, help="steps between snapshots (default: 100)")
+    add("--rewind-attempts", metavar="N", type=int, help="rewinds for one incident (default: 4)")
+    add("--rewind-path", metavar="FILE", type=_path, help="save a run that is given up here")
 
     add = parser.add_argument_group("the guard in torch.compile").add_argument
     add("--level", choices=LEVELS, help="how many probes (default: standard)")
@@ -101,7 +110,8 @@ def _main(arguments: argparse.Namespace) -> int:
             f"leave out {target!r}: write `guarded run train.py`, or put `-m guarded run train.py` "
             "after `torchrun ...` or `accelerate launch ...`"
         )
-    protects = any(getattr(arguments, name) is not None for name in _PROTECTING)
+    rewind = _rewind(arguments)
+    protects = bool(rewind) or any(getattr(arguments, name) is not None for name in _PROTECTING)
     options = _options(arguments, protects)
     if arguments.module:
         sys.path[0] = os.getcwd()
@@ -111,7 +121,7 @@ def _main(arguments: argparse.Namespace) -> int:
         os.stat(target)
         target = os.path.abspath(target)
         sys.path[0] = os.path.dirname(os.path.realpath(target))
-    protection = _protection(arguments) if protects else None
+    protection = _protection(arguments, rewind) if protects else None
     words = [word for word in arguments.words[: -len(script)] if word not in ("-m", "--")]
     sys.argv = [target, *script[1:]]
     takeover = Takeover(Flags(options, protection, arguments.ranks, target, words))
@@ -136,13 +146,23 @@ def _options(arguments: argparse.Namespace, protects: bool) -> Options:
     return Options(on_fault="warn" if protects else "raise").updated(given)
 
 
-def _protection(arguments: argparse.Namespace) -> Settings:
+def _rewind(arguments: argparse.Namespace) -> Rewind | None:
+    values = {name: getattr(arguments, f"rewind_{name}") for name in _REWINDING}
+    given = {name: value for name, value in values.items() if value is not None}
+    try:
+        return Rewind(**given) if given or arguments.rewind else None
+    except ValueError as error:
+        raise ValueError(f"--rewind: {error}") from error
+
+
+def _protection(arguments: argparse.Namespace, rewind: Rewind | None) -> Settings:
     settings = Settings(
         max_norm=arguments.max_norm,
         on_fault="raise" if arguments.on_fault == "raise" else "skip",
         max_skips=10 if arguments.max_skips is None else arguments.max_skips,
         run_log=arguments.run_log,
         spikes=Spikes() if arguments.spikes else None,
+        rewind=rewind,
     )
     if settings.run_log is not None:  # now, and not after the script's long start
         writing._prepare(lines.path_of_rank(settings.run_log, current_rank()))

@@ -57,6 +57,8 @@ class Takeover:
                 "nothing was guarded: this process never called torch.compile with the default "
                 "backend. Add `model = torch.compile(model)` to the script, or pass --protect"
             )
+        if self._protector is not None:
+            self._protector.checkpoints.raise_if_given_up()
         check()  # on an accelerator, the last verdicts are still on their way
 
     def sum_up(self, only_after_steps: bool = False) -> None:

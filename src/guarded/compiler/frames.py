@@ -11,6 +11,7 @@ import itertools
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -206,6 +207,12 @@ def stepping_engine() -> Any:
 def calling_module() -> str:
     """The name of the Python module whose code has called the caller."""
     return str(sys._getframe(2).f_globals.get("__name__", ""))
+
+
+def calling_lines() -> tuple[tuple[str, int], ...]:
+    """The whole stack of the caller, as the names of Python modules with their line numbers."""
+    stack = traceback.walk_stack(sys._getframe(1))
+    return tuple((str(frame.f_globals.get("__name__")), line) for frame, line in stack)
 
 
 def module_of(frame: FrameType) -> torch.nn.Module:
