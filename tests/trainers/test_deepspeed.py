@@ -184,3 +184,32 @@ def refuse(rank):
 
 def test_what_cannot_work_is_refused(ranks):
     ranks.run(refuse)
+
+
+def rewind(rank, stage, config, factor, folder):
+    """The harm is in one rank's float32 partition, from which DeepSpeed writes the weights."""
+    engine = engine_of(rank, stage, gradient_accumulation_steps=1, **config)
+    protected, losses = guarded.protect(engine, rewind=guarded.Rewind(every=10)), []
+    for step in range(75):
+        if step == 50 and rank == 1:
+            engine.optimizer.single_partition_of_fp32_groups[0].data.mul_(factor)
+        losses.append(loss := engine(**scenario.batch(0, rank, False)).loss)
+        engine.backward(loss)
+        engine.step()
+    guarded.check()
+    assert (protected.stats.rewinds, engine.global_steps) == (1, 75)
+    assert losses[-1] < losses[30]
+    protected.rate_factor = 0.5
+    engine.save_checkpoint(folder)
+    resumed = engine_of(rank, stage, gradient_accumulation_steps=1, **config)
+    protected = guarded.protect(resumed, rewind=True)
+    resumed.load_checkpoint(folder)
+    assert (protected.stats.rewinds, protected.rate_factor) == (1, 0.5)
+    return [weight.tolist() for weight in engine.parameters()]
+
+
+@pytest.mark.parametrize("factor", [math.nan, -100.0])
+@pytest.mark.parametrize(("stage", "config"), [(1, {}), (2, {"bf16": {"enabled": True}})])
+def test_all_ranks_rewind_with_their_partitions(ranks, tmp_path, stage, config, factor):
+    first, second = ranks.run(rewind, stage, config, factor, str(tmp_path))
+    assert first == second

@@ -1,6 +1,7 @@
 """A Lightning callback that skips bad steps and says where they were born."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import warnings
@@ -17,7 +18,8 @@ from guarded.backends import Backend
 from guarded.integrations.checkpoints import compiled_inside_checkpoints
 from guarded.integrations.compiling import as_method, backend_or_default, compiled_in_place
 from guarded.integrations.means import LoggedMeans
-from guarded.optim.protection import ProtectedOptimizer
+from guarded.optim.protection import ProtectedOptimizer, stepper_of
+from guarded.optim.rewinding.options import Rewind, rewind_of
 from guarded.optim.spikes import Spikes
 from guarded.options import require_one_of
 from guarded.patching import replaced
@@ -38,7 +40,7 @@ class GuardedCallback(Callback):
 
     Args:
         backend: from `guarded.backend(...)`, for options such as `fault_dir`.
-        on_fault, max_skips, run_log, spikes: as for `guarded.protect`.
+        on_fault, max_skips, run_log, spikes, rewind: as for `guarded.protect`.
 
     >>> from guarded.integrations.lightning import GuardedCallback
     >>> callback = GuardedCallback(backend=guarded.backend(level="ops"), on_fault="raise")
@@ -54,6 +56,7 @@ class GuardedCallback(Callback):
         max_skips: int | None = 10,
         run_log: str | os.PathLike[str] | None = None,
         spikes: bool | Spikes = False,
+        rewind: bool | Rewind = False,
     ) -> None:
         require_one_of("on_fault", on_fault, ("skip", "raise"))
         self._backend = backend_or_default(backend)
@@ -62,6 +65,7 @@ class GuardedCallback(Callback):
             "max_skips": max_skips,
             "run_log": run_log,
             "spikes": spikes,
+            "rewind": rewind_of(rewind),
         }
         self._protected: dict[Optimizer, ProtectedOptimizer] = {}
         self._loaded: list[Any] = []
@@ -99,6 +103,10 @@ class GuardedCallback(Callback):
         ):
             patch = functools.partial(method, plugin, getattr(plugin, name))
             patches.enter_context(replaced(plugin, name, patch))
+        # Lightning collects the weights before it calls a callback, and for `weights_only` it
+        # calls none.
+        patch = functools.partial(_after_a_check, trainer.strategy.lightning_module_state_dict)
+        patches.enter_context(replaced(trainer.strategy, "lightning_module_state_dict", patch))
         self._means, self._has_run_hooks = LoggedMeans(self._skipped()), True
         connector = trainer._logger_connector
         patch = functools.partial(self._after_logging, trainer, connector.update_train_step_metrics)
@@ -141,7 +149,11 @@ class GuardedCallback(Callback):
         for index, protected in enumerate(self._protected.values()):
             suffix = f"_{index}" if len(self._protected) > 1 else ""
             stats = protected.device_stats
-            for name, value in (("grad_norm", stats.norm), ("skipped_steps", stats.skipped)):
+            values = {"grad_norm": stats.norm, "skipped_steps": stats.skipped}
+            if stepper_of(protected).settings.rewind is not None:
+                factor = stats.norm.new_full((), protected.rate_factor)
+                values.update(rewinds=stats.rewinds, rate_factor=factor)
+            for name, value in values.items():
                 pl_module.log(f"guarded/{name}{suffix}", value.float(), on_step=True)
         # Not through `log`, which would move thousands of numbers to the device and back.
         connector = trainer._logger_connector
@@ -158,7 +170,7 @@ class GuardedCallback(Callback):
         self._undo_patches()
 
     def state_dict(self) -> dict[str, Any]:
-        guarded.check()  # a checkpoint is being made
+        guarded.check()  # for a checkpoint that is made after an error has undone the patches
         return {"version": 1, "counts": [p._counts() for p in self._protected.values()]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -175,6 +187,7 @@ class GuardedCallback(Callback):
                 options = dict(self._options)
                 if index:
                     options.pop("run_log", None)  # a log tells of one optimizer
+                    options["rewind"] = _with_its_own_path(options["rewind"], index)
                 protected = guarded.protect(optimizer, model=pl_module, scaler=scaler, **options)
                 if trainer.global_step:  # it counts the steps of all optimizers
                     protected._count_from(trainer.global_step // len(trainer.optimizers))
@@ -259,6 +272,18 @@ class GuardedCallback(Callback):
         if self._patches is not None:
             self._patches.close()
             self._patches = self._renew = self._means = None
+
+
+def _after_a_check(collect: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    guarded.check()
+    return collect()
+
+
+def _with_its_own_path(rewind: Rewind | None, index: int) -> Rewind | None:
+    if rewind is None or rewind.path is None:
+        return rewind
+    stem, extension = os.path.splitext(rewind.path)
+    return dataclasses.replace(rewind, path=f"{stem}_{index}{extension}")
 
 
 def _trained_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -21,7 +21,8 @@ from guarded.compiler import private
 from guarded.integrations.checkpoints import compiled_inside_checkpoints
 from guarded.integrations.compiling import backend_or_default, compiled_in_place
 from guarded.optim import zero
-from guarded.optim.protection import ProtectedOptimizer
+from guarded.optim.protection import ProtectedOptimizer, stepper_of
+from guarded.optim.rewinding.options import Rewind, rewind_of
 from guarded.optim.scalars import loggable
 from guarded.optim.spikes import Spikes
 from guarded.options import require_one_of
@@ -41,7 +42,7 @@ class GuardedTrainer(Trainer):
 
     Args:
         backend: from `guarded.backend(...)`, for options such as `fault_dir`.
-        on_fault, max_skips, run_log, spikes: as for `guarded.protect`.
+        on_fault, max_skips, run_log, spikes, rewind: as for `guarded.protect`.
 
     >>> import tempfile, transformers
     >>> from guarded.integrations.transformers import GuardedTrainer
@@ -62,6 +63,7 @@ class GuardedTrainer(Trainer):
         max_skips: int | None = 10,
         run_log: str | os.PathLike[str] | None = None,
         spikes: bool | Spikes = False,
+        rewind: bool | Rewind = False,
         **kwargs: Any,
     ) -> None:
         if missing := [name for name in _OVERRIDDEN if not hasattr(Trainer, name)]:
@@ -76,6 +78,7 @@ class GuardedTrainer(Trainer):
             "max_skips": max_skips,
             "run_log": run_log,
             "spikes": spikes,
+            "rewind": rewind_of(rewind),
         }
         self._full_logs: collections.deque[tuple[dict[str, Any], list[str]]] = collections.deque()
         self._left_out_of_logs: set[str] = set()
@@ -84,8 +87,11 @@ class GuardedTrainer(Trainer):
         self._require_supported()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self.protected_optimizer is not None and ("loss" in logs or "train_loss" in logs):
-            logs["skipped_steps"] = int(self.protected_optimizer.device_stats.skipped)
+        protected = self.protected_optimizer
+        if protected is not None and ("loss" in logs or "train_loss" in logs):
+            logs["skipped_steps"] = int(protected.device_stats.skipped)
+            if stepper_of(protected).settings.rewind is not None:
+                logs.update(rewinds=protected.stats.rewinds, rate_factor=protected.rate_factor)
         for name, value in list(logs.items()):
             if any(isinstance(leaf, Tensor) for leaf in private.pytree.tree_leaves(value)):
                 number = loggable(name, logs.pop(name), self._left_out_of_logs)
@@ -97,6 +103,10 @@ class GuardedTrainer(Trainer):
                 del logs["loss"]
                 self._has_no_loss = False
             self._log_with_health(self.protected_optimizer.metrics(), logs, *args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        guarded.check()
+        super().save_model(*args, **kwargs)
 
     def _log_with_health(
         self, metrics: dict[str, float], logs: dict[str, float], *args: Any, **kwargs: Any
