@@ -36,11 +36,12 @@ class Run:
         self.optimizer = guarded.protect(self.bare, model=self.model, **options)
         self.random = torch.Generator().manual_seed(seed)
         self.shift, self.scale, self.keeps_history = 0.0, 1.0, True
+        self.noise = 0.3
         self.losses, self.history = [], []
 
     def batch(self):
         x, noise = torch.randn(32, 5, generator=self.random).split(4, 1)
-        y = x.sum(1, True) / 2 + 0.3 * noise + self.shift
+        y = x.sum(1, True) / 2 + self.noise * noise + self.shift
         return (t.to(self.device, non_blocking=True) for t in (x * self.scale, y))
 
     def steps(self, count, after=None):

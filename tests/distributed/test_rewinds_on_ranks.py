@@ -91,18 +91,37 @@ def test_the_rank_that_saves_may_check_alone(ranks, how, steps):
     assert (first[2].rewinds, first[3]) == (1, 1)
 
 
-def check_shards(rank):
+def check_shards(rank, how, steps):
     with held_back(2) as clock:
         run, history = make(rank, "fsdp", clock), []
         run.steps(60, lambda: history.append(weights_of(run)))
-        if rank == 1:
-            damage(run, "huge")
-        run.steps(5)
+        if rank == 1 or how == "huge":
+            damage(run, how)
+        run.steps(steps)
         return counted(guarded.check), weights_of(run) in history
 
 
-def test_the_shards_that_check_leaves_are_of_one_step(ranks):
-    assert ranks[2].run(check_shards) == [(0, True)] * 2
+@pytest.mark.parametrize(("how", "steps"), [("huge", 5), ("nan", 1), ("nan", 3)])
+def test_the_shards_that_check_leaves_are_of_one_step(ranks, how, steps):
+    assert ranks[2].run(check_shards, how, steps) == [(0, True)] * 2
+
+
+def stages(rank):
+    """Only the first has a warm restart, which would excuse the rise of the loss."""
+    weight, counts = torch.nn.Parameter(torch.zeros(())), []
+    bare = torch.optim.SGD([weight])
+    optimizer = guarded.protect(bare, process_group=dist.group.WORLD, rewind=True)
+    for step in range(130):
+        bare.param_groups[0]["lr"] = 1.0 if rank == 0 and not 40 <= step < 100 else 0.01
+        guarded.probe_loss(weight * 0 + (2.0 if 60 <= step < 100 else 3.0)).backward()
+        optimizer.step()
+        counts.append(optimizer.stats.rewinds)
+    return counts
+
+
+def test_stages_with_rates_of_their_own_agree(ranks):
+    first, second = ranks[2].run(stages)
+    assert first == second
 
 
 def give_up(rank, layout, path):

@@ -98,6 +98,7 @@ def test_norms_and_updates_are_those_of_the_weights_with_no_graph_at_all():
     assert of("update_ratio", metrics)["1"] == pytest.approx(ratios["1"], rel=0.01)  # estimated
     assert {key: value for key, value in metrics.items() if "/" not in key} == pytest.approx(
         {"step": 0, "skipped": 0, "loss": loss.item(), "grad_norm": math.hypot(*gradients.values())}
+        | {"lr": optimizer.param_groups[0]["lr"], "rate_factor": 1}
     )
 
 
@@ -188,7 +189,13 @@ def test_a_sample_changes_no_weight_buffer_or_random_stream():
     torch.testing.assert_close(sampled, plain, rtol=0, atol=0)
     assert of("activation", metrics).keys() == {"0", "1", "5", "root"}
     assert metrics["activation/1"] == pytest.approx(normalised.abs().max().item(), rel=1e-4)
-    assert {key.partition("/")[0] for key in few} == {"step", "skipped", "grad_norm"}
+    assert {key.partition("/")[0] for key in few} == {
+        "step",
+        "skipped",
+        "grad_norm",
+        "lr",
+        "rate_factor",
+    }
 
 
 def test_figures_come_late_and_nothing_waits():

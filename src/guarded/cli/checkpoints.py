@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from guarded.cli.remarks import remark
 from guarded.compiler import dispatch, frames
 from guarded.fault import short_path
-from guarded.optim.rewinding.reports import GivenUpError
 from guarded.optim.stepping import Stepper
 from guarded.records.verdict import is_capturing
 from guarded.runtime.control import check
@@ -32,7 +31,6 @@ class Checkpoints:
         self._read_at: dict[int, int] = {}  # by call stack, the step of its last read
         self._set_aside: set[str] = set()  # paths, since the last healthy checkpoint at each
         self._kept_as: dict[str, str] = {}  # one file for each path, or a disk could fill up
-        self._given_up: GivenUpError | None = None
 
     def before_state_dict(self, module: nn.Module, *_: Any, **kwargs: Any) -> None:
         is_of_a_child = kwargs.get("prefix") and kwargs.get("destination") is not None
@@ -46,7 +44,7 @@ class Checkpoints:
         step, last = stepper.ledger.count.total, self._read_at.get(stack)
         self._read_at[stack] = step
         if last not in (step, step - 1):
-            self._check()
+            check()
 
     def around_writing(self, write: Any, /, *args: Any, **kwargs: Any) -> Any:
         """For a function that takes what to save, and then the path."""
@@ -56,7 +54,7 @@ class Checkpoints:
             weights = {place for s in steppers for w in _weights(s) for place in _places(w)}
             holds_weights = _holds_any(weights, [args, kwargs])
             if holds_weights:
-                self._check()
+                check()
             if holds_weights or has_read:
                 path = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
                 self._keep_the_earlier(path, any(map(_is_in_doubt, steppers)))
@@ -64,15 +62,8 @@ class Checkpoints:
 
     def raise_if_given_up(self) -> None:
         """The first error may have ended only a thread, or been taken for a failure to save."""
-        if self._given_up is not None:
-            raise self._given_up
-
-    def _check(self) -> None:
-        try:
-            check()
-        except GivenUpError as error:
-            self._given_up = error
-            raise
+        for rewinder in filter(None, (stepper.ledger.rewinder for stepper in self._steppers())):
+            rewinder.raise_if_given_up()
 
     def _stepper_of(self, module: nn.Module) -> Stepper | None:
         for stepper in self._steppers():
@@ -115,7 +106,7 @@ def numbered(path: str) -> Iterator[str]:
 
 def _is_in_doubt(stepper: Stepper) -> bool:
     losses = stepper.ledger.monitor.losses
-    return bool(losses.steps_above or losses.is_rising or stepper.ledger.newest().suspect)
+    return bool(losses.steps_above or losses.is_rising() or stepper.ledger.newest().suspect)
 
 
 def _weights(stepper: Stepper) -> Iterator[Tensor]:

@@ -269,7 +269,6 @@ class Protector:
         return result
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        self.checkpoints.raise_if_given_up()
         if (adopted := self._known[optimizer]) is None or adopted.has_stepped:
             return
         self._let_go_of_the_dead()

@@ -31,7 +31,6 @@ class Level:
         self.best: float | None = None
         self.best_step = 0
         self.proven_rate = 0.0  # the highest learning rate at which the loss has improved
-        self.tolerance = 0.0  # a rise of this size has turned out to be harmless
         self.steps_above = 0  # in a row
         self.calm_step = 0  # no rise had begun by then
         self._window: collections.deque[float] = collections.deque(maxlen=WINDOW)
@@ -77,10 +76,9 @@ class Level:
     def has_diverged(self) -> bool:
         return self.steps_above >= _STAYS
 
-    @property
-    def is_rising(self) -> bool:
-        """The last few losses were all too high, though the level may not show it yet."""
-        return len(self._window) >= FEW and self.is_high(min(list(self._window)[-FEW:]))
+    def is_rising(self, times: float = 1.0) -> bool:
+        """The last few losses were all so many margins high, though the level may not show it."""
+        return len(self._window) >= FEW and self.is_high(min(list(self._window)[-FEW:]), times)
 
     @property
     def recent_rate(self) -> float:
@@ -97,7 +95,7 @@ class Level:
     def margin(self) -> float:
         progress = (self.first or 0.0) - (self.best or 0.0)
         shares = _OF_THE_BEST * abs(self._lowest), _OF_THE_PROGRESS * progress
-        return max(*shares, self._noise.size(), self.tolerance)
+        return max(*shares, self._noise.size())
 
     def is_high(self, loss: float, share: float = 1.0) -> bool:
         """Whether it lies above the reference by more than this share of the margin."""

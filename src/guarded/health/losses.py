@@ -8,7 +8,7 @@ from guarded.health.level import Level
 from guarded.health.movers import Move
 
 _QUIET = 1000  # steps after an alert, in which the loss may go on rising without another
-_QUIET_WHEN_RECOVERED = 100
+_QUIET_WHEN_RECOVERED = 50  # it doubles with each alert, since a loss may go up and down for good
 _CURE = "if the data has not changed, lower the learning rate; rewind=True would go back by itself"
 
 
@@ -16,6 +16,7 @@ class LossWatch(Level):
     """One rise gives one alert. One that lasts gives another only if it later doubles."""
 
     _quiet_until: float = -math.inf
+    _alerts = 0
     _told = 0.0  # the size of the rise that the user knows of
 
     def is_due(self, step: int) -> bool:
@@ -23,13 +24,14 @@ class LossWatch(Level):
         if self.level is None or not (self.steps_above or self._told):
             return False
         rise = self.level - self.reference
-        if not self.is_high(self.level, 0.5):
+        if self._told and not self.is_high(self.level, 0.5):
             self._told = 0.0
-            self._quiet_until = min(self._quiet_until, step + _QUIET_WHEN_RECOVERED)
+            self._quiet_until = step + _QUIET_WHEN_RECOVERED * 2**self._alerts
         elif step < self._quiet_until:
             self._told = self._told and max(self._told, rise)
         elif self.has_diverged and rise > 2 * self._told:
             self._told, self._quiet_until = rise, step + _QUIET
+            self._alerts += 1
             return True
         return False
 

@@ -12,7 +12,7 @@ History = Sequence[tuple[int, float]]  # the values of one figure, each with its
 
 _RISEN = 2.0  # times its earlier level
 _EARLIER = 32  # values, whose median is that level
-_MOST_NAMED = 3
+MOST_NAMED = 3
 
 
 class Move(NamedTuple):
@@ -41,7 +41,7 @@ def first_to_move(histories: Mapping[tuple[str, str], History], calm: int) -> li
     first: dict[str, Move] = {}
     for move in sorted(filter(None, moves), key=lambda move: (move.after, -move.growth)):
         first.setdefault(move.module, move)
-    return list(first.values())[:_MOST_NAMED]
+    return list(first.values())[:MOST_NAMED]
 
 
 def _move(module: str, measure: str, history: History, calm: int) -> Move | None:

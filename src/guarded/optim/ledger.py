@@ -30,8 +30,8 @@ from guarded.optim.keeping import Keeper
 from guarded.optim.limits import Limits
 from guarded.optim.monitor import Monitor
 from guarded.optim.ownership import Holdings, OpenStep, disown
-from guarded.optim.rewinding.policy import Reason
 from guarded.optim.rewinding.rewinder import Rewinder
+from guarded.optim.rewinding.rows import Reason
 from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
 from guarded.optim.updates import Updater
@@ -86,7 +86,7 @@ class Ledger:
         self.monitor = Monitor(self.holdings, [*inner, *members][0], settings, self._names)
         self.rewinder: Rewinder | None = None
         if settings.rewind is not None:
-            parts = updaters, self.decider, self.keeper, self.monitor
+            parts = updaters, self.holdings, self.decider, self.keeper, self.monitor
             self.rewinder = Rewinder([*inner, *members], *parts)
         self.count = steps.Count(is_protected=True)
         self._healthy: list[arguments.Seen] = []  # the eager calls of the last good step
@@ -219,12 +219,14 @@ class Ledger:
         if self.rewinder is None:
             return False
         layout, reason = self.decider.layout, None
-        # A rank with a part of the model acts only on what all know, or the parts would not match.
-        if layout is None or layout.has_copies_only:
-            if is_not_finite:
-                reason = Reason.WEIGHT
-            elif self._limits.may_be_past_saving:
-                reason = Reason.FAILURES
+        if layout is not None and not layout.has_copies_only:
+            # A rank with a part of the model acts only on what all know, or the parts would not
+            # match. None can tell whether the weights of another have made the last step fail.
+            reason = Reason.FAILURES if self._last.suspect else None
+        elif is_not_finite:
+            reason = Reason.WEIGHT
+        elif self._limits.may_be_past_saving:
+            reason = Reason.FAILURES
         steps = self.steps_taken()
         due = steps + 1 + (0 if layout is None else _lag_on(self.decider.head.device))
         if has_gone_back := self.rewinder.go_back_now(reason, steps, due):

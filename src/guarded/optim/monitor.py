@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -74,6 +74,7 @@ class Monitor:
     ) -> None:
         """The first group of `paced` has the learning rate that is reported."""
         self._paced = paced
+        self.sign = -1 if paced.defaults.get("maximize") else 1  # makes a rise of the loss bad
         self.losses_are_divided = False  # by the number of micro-batches, before they are probed
         self._holdings, self._every, self.settings = holdings, settings.health_every, settings
         self.names = weakref.WeakMethod(names)  # of the ledger, which holds this
@@ -189,8 +190,7 @@ class Monitor:
         recent = self.figures.newest(self._number - 2 * (self._every or 0))
         return found | {metric_name(*name): value for name, value in recent.items()}
 
-    def moved_first(self, sizes: Sequence[tuple[int, Mapping[Any, float]]] = ()) -> list[Move]:
-        """`sizes` are the norms of the weights at some steps, by their ids."""
+    def moved_first(self) -> list[Move]:
         histories = self.figures.histories()
         steps = [step for step in self._recent if step.outcome.steps > self._loaded_at]
         norms = [self._gradient_norms(step) for step in steps]
@@ -200,19 +200,22 @@ class Monitor:
             lows = map(min, itertools.pairwise(some.get(module, 0.0) for some in norms))
             pairs = zip(numbers, lows, strict=False)
             histories["grad_norm", module] = [pair for pair in pairs if math.isfinite(pair[1])]
-        parameters, of_weights = self._holdings.parameters, collections.defaultdict(list)
-        for number, by_id in sizes:
-            each = [by_id.get(id(parameter), 0.0) for parameter in parameters]
-            for module, size in weights.by_module(parameters, each, self._owners).items():
-                of_weights["weight_norm", module].append((number, size))
-        calm = self.losses.calm_step
-        return first_to_move({**histories, **of_weights}, calm)
+        return first_to_move(histories, self.losses.calm_step)
+
+    def moved_weights(self, step: int, *sizes: Mapping[Any, float]) -> list[Move]:
+        """From the norms of the weights by their ids, after that step and now."""
+        parameters = [p for p in self._holdings.parameters if all(id(p) in s for s in sizes)]
+        each = ([by_id[id(parameter)] for parameter in parameters] for by_id in sizes)
+        then, now = (weights.by_module(parameters, norms, self._owners) for norms in each)
+        pairs = {("weight_norm", m): [(step, then[m]), (step + 1, now[m])] for m in then}
+        return first_to_move(pairs, step)
 
     def _follow_the_loss(self, step: _Read) -> None:
         is_of_these_weights = self._number >= self._loaded_at and not step.pace.is_test
         if step.loss is None or not (math.isfinite(step.loss) and is_of_these_weights):
             return
-        self.losses.add(self._number, step.loss, (step.pace.lr or 0.0) * step.pace.rate_factor)
+        rate = (step.pace.lr or 0.0) * step.pace.rate_factor
+        self.losses.add(self._number, self.sign * step.loss, rate)
         if self.losses.is_due(self._number):
             rewinds = self.settings.rewind is not None
             self.alert(self.losses.alert(self._number, self.moved_first(), rewinds))

@@ -175,7 +175,7 @@ class ProtectedOptimizer(Optimizer):
             settings = optimizer.settings
         vars(self).update(optimizer=optimizer, _stepper=Stepper(optimizer, settings))
         if (rewinder := self._stepper.ledger.rewinder) is not None:
-            rewinder.state_dict = weakref.WeakMethod(self.state_dict)
+            rewinder.reporter.state_dict = weakref.WeakMethod(self.state_dict)
             saving.fit_distributed_loads()
         if isinstance(optimizer, zero.Partitions):
             optimizer.attach(self)

@@ -46,6 +46,7 @@ class ModelState:
         self._checksums = Checksums()
         self._steps = 0  # without those that the host knows to be skipped
         self._has_skipped = False
+        self.was_loaded = False  # a checkpoint has been, maybe into the trained modules
         self._surprises: list[Slot] = []  # changes in this step that no select could take back
         self._is_stale = False  # the next step must take the models as they then are
         self._next_look, self._registrations = 0, 0  # a step, and torch's count at the last look
@@ -325,8 +326,10 @@ def _only_lists(model: nn.Module, parts: set[int]) -> bool:
 
 
 def _after_load(model: nn.Module | None) -> None:
+    ids = set() if model is None else set(map(id, model.modules()))
     for state in list(_alive):
         inventory = state.inventory
+        state.was_loaded |= model is None or not ids.isdisjoint(map(id, state._trained))
         state._renew(inventory.slots if model is None else inventory.of(model.modules()))
 
 

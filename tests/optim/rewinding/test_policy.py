@@ -67,7 +67,7 @@ def test_new_data_costs_only_the_test(late, caplog):
     run.steps(120)
     back, forward = headlines(caplog)
     (left, _), (undone,) = steps_in(back), steps_in(forward)
-    assert "the data has changed" in forward
+    assert "the old weights do no better" in forward
     assert undone - left <= 6
     plain = late(rewind=False).steps(80)
     plain.shift = 5.0
@@ -76,6 +76,78 @@ def test_new_data_costs_only_the_test(late, caplog):
     run.flip().steps(40)  # the guard is still on, and does not return to the old data's weights
     assert steps_in(headlines(caplog)[2])[1] > undone
     assert run.level() < 0.3
+
+
+@pytest.mark.parametrize("length", range(12, 22))
+def test_hard_batches_that_end_around_the_test_take_nothing_back(late, length, caplog):
+    run = late(make=lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.9)).steps(150)
+    run.noise = 1.0
+    run.steps(length).noise = 0.3
+    run.steps(30)
+    assert [line.split()[0] for line in headlines(caplog)] in ([], ["Rewound", "Undid"])
+
+
+def test_a_burst_of_failures_that_ends_in_the_test_takes_nothing_back(late, caplog):
+    run = late(max_skips=None).steps(150)
+    before = run.state()
+    handle = run.model.head.bias.register_hook(lambda gradient: gradient * math.nan)
+    run.steps(13)
+    handle.remove()
+    run.steps(30)
+    assert steps_in(headlines(caplog)[1]) == [175]
+    assert_same(run.history[175], before)
+
+
+@pytest.mark.parametrize("checks", [False, True])
+def test_damage_that_moves_no_norm_is_cross_checked_and_no_check_saves_it(late, checks, caplog):
+    run = late(make=lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.9)).steps(150)
+    run.bare.param_groups[0]["lr"] = 1e-4
+    run.weight().neg_()
+    run.until_a_rewind()
+    good = run.state()
+    assert run.steps(7).losses[-1] > 1
+    guarded.check() if checks else run.steps(5)
+    assert_same(run.state(), good)
+    assert (run.steps(20).level() < 0.2, len(headlines(caplog))) == (True, 1)
+
+
+def test_check_after_a_few_hard_batches_changes_nothing(late):
+    run = late().steps(150)
+    run.noise = 3.0
+    before = run.steps(5).state()
+    guarded.check()
+    assert_same(run.state(), before)
+
+
+def test_weights_that_the_user_loads_stay_whatever_their_loss(late):
+    run = late().steps(150)
+    run.bare.param_groups[0]["lr"] = 1e-4
+    run.model.load_state_dict(run.history[0][0])
+    assert run.steps(40).optimizer.stats.rewinds == 0
+    assert run.spoil().steps(24).level() > 0.5
+
+
+def test_a_load_that_leaves_the_loss_alone_leaves_the_guard_on(late):
+    run = late()
+    run.steps(80, lambda: run.model.load_state_dict(run.model.state_dict()))
+    assert run.steps(6).flip().steps(30).optimizer.stats.rewinds == 1
+
+
+def test_a_loss_that_is_maximised_may_rise():
+    weight = torch.nn.Parameter(torch.zeros(()))
+    optimizer = guarded.protect(torch.optim.SGD([weight], 0.01, maximize=True), rewind=True)
+    for _ in range(100):
+        optimizer.zero_grad()
+        guarded.probe_loss(weight + 1).backward()
+        optimizer.step()
+    assert (optimizer.alerts, optimizer.stats.rewinds) == ([], 0)
+
+
+def test_an_error_that_a_saving_thread_has_swallowed_comes_again(late):
+    run = late(rewind=guarded.Rewind(10, attempts=0)).steps(30).spoil()
+    for action in (guarded.check, lambda: run.steps(1)):
+        with pytest.raises(guarded.NonFiniteError, match="Gave up"):
+            action()
 
 
 def test_a_loss_that_keeps_changing_spends_few_steps_on_tests(late):
@@ -208,7 +280,7 @@ def test_the_log_marks_the_test_steps_and_does_not_call_them_skipped(late, tmp_p
 
 
 @pytest.mark.parametrize("lag", [2, 1000])
-@pytest.mark.parametrize(("damage", "steps"), [(Run.spoil, 0), (Run.spoil, 1), (Run.flip, 4)])
+@pytest.mark.parametrize(("damage", "steps"), [(Run.spoil, 0), (Run.spoil, 1), (Run.flip, 1)])
 def test_check_leaves_good_weights_to_save(lag, damage, steps, caplog):
     with held_back(lag) as clock:
         run = damage(Run(clock.tick).steps(80)).steps(steps)

@@ -91,6 +91,14 @@ def test_state_that_is_newer_than_the_snapshot_goes_and_comes_back(late):
     assert run.bare.state[run.model.body.weight]["step"] > 10
 
 
+def test_a_group_that_is_added_later_goes_back_too(late):
+    run = late(make=lambda weights: torch.optim.Adam(list(weights)[:-2], 0.02)).steps(52)
+    before = run.weight().clone()
+    run.optimizer.add_param_group({"params": run.model.head.parameters()})
+    run.model.zero_grad()
+    assert_same(run.steps(2).spoil().until_a_rewind().weight(), before)
+
+
 def test_an_ema_goes_back_with_the_model(late):
     ema = torch.optim.swa_utils.AveragedModel(Run(rewind=False).model, use_buffers=True)
     run = late(rewind=guarded.Rewind(every=10, also=ema))

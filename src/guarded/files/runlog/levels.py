@@ -9,17 +9,17 @@ _STEPS = 16  # of a level
 _LAST_STEPS = 3  # that show a blow-up which is too young to move a level
 
 
-class Level(NamedTuple):
+class Median(NamedTuple):
     value: float
     at: int  # the index of its middle step
 
 
 class Course(NamedTuple):
-    first: Level
-    best: Level
-    last: Level
+    first: Median
+    best: Median
+    last: Median
     has_risen: bool  # it ends well above its best
-    surge: Level | None  # the first level that was twice the best before it, beyond all noise
+    surge: Median | None  # the first level that was twice the best before it, beyond all noise
 
 
 @np.errstate(all="ignore")
@@ -28,17 +28,17 @@ def course_of(loss: NDArray[Any], indices: NDArray[Any], since: int = 0) -> Cour
     indices = indices[np.isfinite(loss[indices])]
     if not len(indices):
         return None
-    first = Level(float(np.median(loss[indices[: _length(indices)]])), int(indices[0]))
+    first = Median(float(np.median(loss[indices[: _length(indices)]])), int(indices[0]))
     indices = indices[min(indices.searchsorted(since), len(indices) - 1) :]
     length = _length(indices)
     blocks = indices[len(indices) % length :].reshape(-1, length)
     middles = blocks[:, length // 2].tolist()
-    levels = list(map(Level, np.median(loss[blocks], axis=1).tolist(), middles))
+    levels = list(map(Median, np.median(loss[blocks], axis=1).tolist(), middles))
     # The differences of neighbours measure noise, and leave a trend out.
     noises = np.abs(np.diff(loss[blocks])).sum(axis=1) / max(length - 1, 1)
     latest, last = float(loss[indices[-_LAST_STEPS:]].min()), levels[-1].value
     if latest - last > 9 * abs(last) + 3 * np.median(noises[-5:]):
-        levels.append(Level(latest, int(indices[-1])))
+        levels.append(Median(latest, int(indices[-1])))
     best, surge, margin = levels[0], None, 0.0
     for number, level in enumerate(levels):
         if level.value <= best.value:

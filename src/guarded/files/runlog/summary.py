@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from guarded.files.runlog.levels import Course, Level, course_of
+from guarded.files.runlog.levels import Course, Median, course_of
 from guarded.files.runlog.reading import GRAD_NORM, ByModule, LoggedEvent, LoggedHealth, LoggedRun
 
 _CELLS = 400_000  # of the heat map, outside the detailed stretches
@@ -88,7 +88,7 @@ class Timeline:
         found = (e for e in self._rewinds if (e.action, e.measure) == ("forward", "loss"))
         return max(map(self.index_of, found), default=0)
 
-    def first_surge(self) -> Level | None:
+    def first_surge(self) -> Median | None:
         """In any attempt. Older logs have no alert for a loss that rose."""
         courses = (course_of(self.loss, np.arange(*e)) for e in itertools.pairwise(self._bounds))
         return next((course.surge for course in courses if course and course.surge), None)

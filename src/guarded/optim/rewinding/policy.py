@@ -2,68 +2,25 @@
 
 It sees only the rows of the steps, which all ranks share, and touches no tensor. So all ranks give
 the same orders for the same steps, even if one of them reads its rows early.
+
+Each rewind is tested: a few steps update nothing, and show how the old weights do on new batches.
+If they do better, that may only mean that a stretch of hard batches has ended. So unless the
+weights that were left have visibly moved, those get a few new batches too, as a cross-check.
 """
 
+import collections
 import dataclasses
-import enum
 import math
-import statistics
 from typing import NamedTuple
 
 from guarded.health.level import FEW, WINDOW, Level
 from guarded.optim.rewinding.options import Rewind
-from guarded.optim.rewinding.rates import Brake
+from guarded.optim.rewinding.rates import Brake, has_risen
+from guarded.optim.rewinding.rows import TEST_STEPS, Action, Order, Reason, Row, median_loss
+from guarded.optim.rewinding.shelf import Shelf, Shelved
 
-SLOTS = 3  # two trusted snapshots, and one that is on trial or holds the present during a test
-TEST_STEPS = 4
-
-_FEWEST_TO_TRUST = 5  # steps; by then every rank has told whether its part of a snapshot is finite
-_OF_THE_MARGIN = 0.75  # the losses after a trusted snapshot lay within this share of it
 _STEPS_FOR_A_TEST = 250  # so that tests which the weights pass take under 2% of a run
-_FAR_WORSE = 4.0  # a rise of so many times the last harmless one is tested at once
-
-
-class Reason(enum.IntEnum):
-    """From the least certain to the most."""
-
-    LOSS = 1
-    FAILURES = 2
-    WEIGHT = 3
-
-
-class Action(enum.Enum):
-    BACK = "back"
-    FORWARD = "forward"
-    GIVE_UP = "give_up"
-
-
-class Row(NamedTuple):
-    """What is known of one step."""
-
-    steps: int  # so far, with this one
-    loss: float | None  # if it is known and finite
-    rate: float  # the learning rate in effect
-    is_taken: bool
-    has_failed: bool  # and not by the overflow of a loss scale alone
-    is_held: bool  # it was not allowed to update
-    alarm: Reason | None  # that some rank has raised
-
-
-class Order(NamedTuple):
-    """To be carried out once `due` steps have been taken: first the save, then the load."""
-
-    due: int
-    save: int | None  # the slots
-    load: int | None = None
-    action: Action | None = None
-    reason: Reason = Reason.LOSS
-    losses: tuple[float, float] | None = None  # the one that has led to it, and what that should be
-
-
-class _Mark(NamedTuple):
-    slot: int
-    steps: int
-    loss: float | None = None  # of the steps after it
+FAR_WORSE = 4.0  # times a harmless rise, or the margin
 
 
 class _Incident(NamedTuple):
@@ -75,174 +32,185 @@ class _Incident(NamedTuple):
 
 @dataclasses.dataclass
 class _Test:
-    """The first steps after a rewind, which try the old weights on new batches."""
-
-    order: Order
     reason: Reason
-    expected: float | None  # the loss that the old weights had
-    present: list[float]  # the last losses of the weights that were left
+    target: Shelved
+    left_in: int  # the slot of the weights that were left
     undo: tuple[_Incident, Brake]
-    rows: list[Row] = dataclasses.field(default_factory=list)
+    old: list[Row] = dataclasses.field(default_factory=list)  # the steps on the old weights
+    again: list[Row] | None = None  # those of the cross-check, once that has been ordered
 
 
 class Policy:
     def __init__(self, options: Rewind, brake: Brake, rewinds: int) -> None:
-        self._options, self.brake, self.rewinds = options, brake, rewinds
-        self.level = Level()
-        self.incident = _Incident()
+        self._attempts, self.brake, self.rewinds = options.attempts, brake, rewinds
+        self.level, self.shelf, self.incident = Level(), Shelf(options.every), _Incident()
         self.test: _Test | None = None
         self.loaded_at = 0  # the steps up to here ran on weights that have been replaced since
-        self._trusted: list[_Mark] = []  # oldest first
-        self._on_trial: dict[_Mark, list[Row]] = {}  # each with the steps that were taken since
-        self._start: _Mark | None = None
-        self._is_failing = False
-        self._next_snapshot = 0
-        self._latest: list[float] = []  # losses
+        self._latest: collections.deque[Row] = collections.deque(maxlen=FEW)  # none from a test
         self._is_the_data = False  # a test has shown that of the steps that are failing now
-        self._harmless: list[float] = []  # the rises of the loss that were the data's
-        self._rows = 0
-        # A trial is over, though its verdicts are late, before the next snapshot needs a slot.
-        self._trial_steps = max(_FEWEST_TO_TRUST, min(options.every, WINDOW) - FEW)
+        self._harmless: list[float] = []  # for each half of a test that a rise has cost in vain
+        self._rows, self._users_load_at = 0, -math.inf
 
     def read(self, row: Row, due: int) -> Order | None:
         """`due` is when an order that follows from this row can be carried out."""
         self._rows += 1
-        if row.loss is not None and not row.is_held:
-            self._latest[:] = [*self._latest[1 - FEW :], row.loss]
+        if not row.is_held and self.test is None:
+            self._latest.append(row)
         if row.steps <= self.loaded_at:
-            if self.test is not None:
+            if self.test is not None and self.test.again is None:
                 self.test.reason = max(self.test.reason, row.alarm or Reason.LOSS)
-                self.test.present = self._latest[:]
+                self._latest += [] if row.is_held else [row]
             return None
-        if self.test is not None and not (row.is_held and row.alarm is Reason.WEIGHT):
-            return self._go_on_testing(self.test, row, due)
+        if self.test is not None:
+            return self._go_on_testing(self.test, row, due) if row.is_held else None
         if row.alarm is not None:
-            self._on_trial.clear()
+            self.shelf.on_trial.clear()
             return self.go_back(row.alarm, due)
-        if row.is_held:
-            return None
-        self._is_the_data &= not row.is_taken
-        if row.loss is not None:
-            self.level.add(row.steps - 1, row.loss, row.rate)
-        is_back = row.steps < self.incident.over_at and self.level.is_rising
-        if (self.level.has_diverged or is_back) and (order := self.go_back(Reason.LOSS, due)):
-            return order
-        self._judge_snapshots(row)
-        self._is_failing = row.has_failed
-        return None
-
-    def first_snapshot(self, steps: int) -> Order | None:
-        """Before the first update, which may already be too large."""
-        if self._next_snapshot or (order := self.snapshot(steps)) is None:
-            return None
-        [self._start] = self._on_trial
-        return order
-
-    def forget_the_start(self) -> None:
-        """The optimizer may have had no state then, and a captured step cannot do without it."""
-        if self._start is not None:
-            self._trusted = [mark for mark in self._trusted if mark.steps != self._start.steps]
-            self._on_trial.pop(self._start, None)
+        return None if row.is_held else self._follow(row, due)
 
     def snapshot(self, due: int) -> Order | None:
         """If it is time for one."""
-        if due < self._next_snapshot or 0 < due <= self.loaded_at or self.test is not None:
+        is_failing = bool(self._latest) and self._latest[-1].has_failed
+        if (
+            self.test is not None
+            or 0 < due <= self.loaded_at
+            or self.level.steps_above
+            or is_failing
+        ):
             return None
-        has_room = len(self._trusted) + len(self._on_trial) < SLOTS or not self._on_trial
-        if self.level.steps_above or self._is_failing or not has_room:
+        slot = self.shelf.plan(due, spares_the_oldest=due <= self.incident.over_at)
+        return None if slot is None else Order(due, slot)
+
+    @property
+    def has_jumped(self) -> bool:
+        """The last loss was far too high. Only more steps, or the weights, can tell why."""
+        last = self._latest[-1].loss if self._latest and self.test is None else None
+        return bool(self.shelf.trusted) and last is not None and self.level.is_high(last, FAR_WORSE)
+
+    def before_a_save(self, reason: Reason | None, steps: int, due: int) -> Order | None:
+        """All rows of so many `steps` have been read, and this rank may have found a `reason`.
+
+        If an order comes back, the next row must have its reason as an alarm. Then it leads the
+        other ranks to the same order.
+        """
+        if self.loaded_at > steps:
             return None
-        mark = _Mark(self._free_slot(due), due)
-        self._on_trial[mark], self._next_snapshot = [], self._after(due)
-        return Order(due, mark.slot)
+        if self.test is not None and self.test.again is not None:
+            return self._keep(self.test, due)
+        if reason is None and self.level.steps_above and self.level.is_rising():
+            reason = Reason.LOSS
+        if reason is Reason.WEIGHT or (reason is not None and self.test is None):
+            return self.go_back(reason, due)
+        return None
 
     def go_back(self, reason: Reason, due: int) -> Order | None:
         """None if there is nothing to go back to, or nothing to gain."""
-        if not self._trusted or not self._is_worth_a_test(reason):
+        shelf, undo, losses = self.shelf, (self.incident, self.brake), None
+        if not shelf.trusted or not self._is_worth_a_test(reason):
             return None
-        undo = self.incident, self.brake
-        if due > self.incident.over_at:
-            self.incident = _Incident()
-        losses = None
+        incident = self.incident if due <= self.incident.over_at else _Incident()
         if reason is Reason.LOSS:
-            losses = statistics.median(self._latest), self.level.reference
-        self._on_trial, self.test, self.loaded_at = {}, None, due
-        if self.incident.rewinds >= self._options.attempts:
+            losses = self._present(), self.level.reference
+        shelf.on_trial, self.test, self.loaded_at = {}, None, due
+        if incident.rewinds >= self._attempts:
             self.incident = _Incident()
             self.level.begin_again()
-            return Order(due, None, self._trusted[-1].slot, Action.GIVE_UP, reason, losses)
-        earlier = [mark for mark in self._trusted if mark.steps < self.incident.went_to]
-        target = earlier[-1] if earlier else self._trusted[0]
-        if self.incident.rewinds:
+            return Order(due, None, shelf.trusted[-1].slot, Action.GIVE_UP, reason, losses)
+        earlier = [mark for mark in shelf.trusted if mark.steps < incident.went_to]
+        target = earlier[-1] if earlier else shelf.trusted[0]
+        if incident.rewinds:
             self.brake = self.brake.harder(self.level.recent_rate, self.level.proven_rate)
-        order = Order(due, self._free_slot(due), target.slot, Action.BACK, reason, losses)
         # The same cause takes about as long again to show.
-        over_at = due + 2 * (due - max(target.steps, self.incident.went_at) + WINDOW)
-        self.incident = _Incident(self.incident.rewinds + 1, target.steps, due, over_at)
+        over_at = due + 2 * (due - max(target.steps, incident.went_at) + WINDOW)
+        self.incident = _Incident(incident.rewinds + 1, target.steps, due, over_at)
         self.rewinds += 1
-        self.test = _Test(order, reason, target.loss, self._latest[:], undo)
-        return order
+        self.test = _Test(reason, target, shelf.free_slot(incident.rewinds > 0), undo)
+        return Order(due, self.test.left_in, target.slot, Action.BACK, reason, losses)
+
+    def _follow(self, row: Row, due: int) -> Order | None:
+        """An ordinary step."""
+        level = self.level
+        self._is_the_data &= not row.is_taken
+        self._users_load_at = row.steps if row.follows_a_load else self._users_load_at
+        if row.loss is not None:
+            level.add(row.steps - 1, row.loss, row.rate)
+        if row.steps < self._users_load_at + FEW and level.is_rising():
+            self.shelf.clear()  # the user wants these weights, whatever their loss
+            level.begin_again(self._present())
+        is_back = row.steps < self.incident.over_at and level.is_rising()
+        if (level.has_diverged or is_back) and (order := self.go_back(Reason.LOSS, due)):
+            return order
+        self.shelf.judge(row, level)
+        return None
+
+    def _present(self) -> float:
+        """The loss of the last steps on the weights that are in question."""
+        loss = median_loss(self._latest)
+        return math.inf if loss is None else loss
 
     def _is_worth_a_test(self, reason: Reason) -> bool:
         if reason is Reason.FAILURES:
             return not self._is_the_data
         if reason is Reason.WEIGHT or not self._harmless:
             return True
-        rise = statistics.median(self._latest) - self.level.reference
         has_room = self._rows >= _STEPS_FOR_A_TEST * (len(self._harmless) + 1)
-        return has_room or rise > _FAR_WORSE * max(self._harmless)
+        return has_room or self._present() - self.level.reference > FAR_WORSE * max(self._harmless)
 
     def _go_on_testing(self, test: _Test, row: Row, due: int) -> Order | None:
-        test.rows += [row] if row.is_held else []
-        if row.steps < test.order.due + TEST_STEPS or not test.rows:
+        if row.alarm is not None and test.again is not None:
+            return self._keep(test, due)
+        if row.alarm is Reason.WEIGHT:
+            return self.go_back(row.alarm, due)
+        (test.old if test.again is None else test.again).append(row)
+        if row.steps < self.loaded_at + TEST_STEPS:
             return None
-        self.test, losses = None, [row.loss for row in test.rows if row.loss is not None]
-        old = statistics.median(losses) if losses else None
-        if test.reason is Reason.FAILURES and all(row.has_failed for row in test.rows):
-            self._is_the_data = True
-            return self._go_forward(test, due, None)
-        if test.reason is Reason.LOSS and old is not None:
-            present = statistics.median(test.present)
-            rise = max(present - self.level.reference, self.level.margin)
-            # Further back the weights had learnt less, so they need only do as well as they did.
-            expected = test.expected if self.incident.rewinds > 1 else None
-            is_as_before = expected is not None and old < expected + rise / 2
-            if old > present - rise / 2 and not (is_as_before and self.level.is_high(present)):
-                self.level.tolerance = max(self._harmless, default=0.0)
-                self._harmless.append(rise)
-                self.level.begin_again(present)
-                return self._go_forward(test, due, (old, present))
-        self._trusted = [mark for mark in self._trusted if mark.steps <= self.incident.went_to]
-        self.level.begin_again(old)
-        self._next_snapshot = self._after(row.steps)
-        return None
+        if test.again is not None:
+            self._latest.clear()
+            self._latest += test.again
+        if not self._are_the_old_better(test):
+            return self._go_forward(test, due)
+        is_plain = test.reason is Reason.WEIGHT or any(row.blames_the_weights for row in test.old)
+        is_plain |= has_risen(self.level.recent_rate, self.level.proven_rate)
+        if is_plain or test.again is not None:
+            return self._keep(test, due)
+        test.again, self.loaded_at = [], due
+        return Order(due, None, test.left_in, Action.CROSS_CHECK, test.reason)
 
-    def _go_forward(self, test: _Test, due: int, losses: tuple[float, float] | None) -> Order:
+    def _are_the_old_better(self, test: _Test) -> bool:
+        if test.reason is Reason.FAILURES:
+            return not _mostly_fail(test.old) and (test.again is None or _mostly_fail(test.again))
+        old, present = median_loss(test.old), self._present()
+        if test.reason is Reason.WEIGHT or old is None or math.isinf(present):
+            return True
+        half = max(present - self.level.reference, self.level.margin) / 2
+        # Further back the weights had learnt less, so they need only do as well as they did.
+        before = test.target.loss if self.incident.rewinds > 1 else None
+        is_as_before = before is not None and old < before + half
+        return self.level.is_high(present, 0.5) and (old < present - half or is_as_before)
+
+    def _keep(self, test: _Test, due: int) -> Order | None:
+        self.test, shelf = None, self.shelf
+        shelf.trusted = [mark for mark in shelf.trusted if mark.steps <= test.target.steps]
+        shelf.wait_from(due)
+        self.level.begin_again(median_loss(test.old))
+        if test.again is None:
+            return None
+        self.loaded_at = due
+        return Order(due, None, test.target.slot, Action.CONFIRM, test.reason)
+
+    def _go_forward(self, test: _Test, due: int) -> Order:
+        self.test, losses = None, None
         self.incident, self.brake = test.undo
-        self.loaded_at = self._next_snapshot = due
-        return Order(due, None, test.order.save, Action.FORWARD, test.reason, losses)
+        self.loaded_at = self.shelf.next_at = due
+        if test.reason is Reason.FAILURES:
+            self._is_the_data = test.again is None
+        elif (old := median_loss(test.old)) is not None:
+            losses = old, self._present()
+            rise = max((self.level.level or 0.0) - self.level.reference, self.level.margin)
+            self._harmless += [max(rise, losses[1] - self.level.reference)] * (1 + bool(test.again))
+            self.level.begin_again(losses[1])
+        return Order(due, None, test.left_in, Action.FORWARD, test.reason, losses)
 
-    def _judge_snapshots(self, row: Row) -> None:
-        if self._start in self._on_trial:  # it is what the user gave us, so one step is enough
-            del self._on_trial[self._start]
-            self._trusted += [] if row.has_failed else [self._start._replace(loss=row.loss)]
-        for mark, since in list(self._on_trial.items()):
-            since += [row] if row.steps > mark.steps and row.is_taken else []
-            if len(since) < self._trial_steps:
-                continue
-            losses = [row.loss for row in since if row.loss is not None]
-            if losses and self.level.first is None:
-                continue
-            del self._on_trial[mark]
-            loss = statistics.median(losses) if losses else None
-            if loss is None or not self.level.is_high(loss, _OF_THE_MARGIN):
-                self._trusted.append(mark._replace(loss=loss))
 
-    def _after(self, steps: int) -> int:
-        """The next snapshot. A young run cannot spare as many steps, so it takes them sooner."""
-        return steps + min(self._options.every, max(WINDOW, steps // 10))
-
-    def _free_slot(self, due: int) -> int:
-        """While an incident may come back, the oldest snapshot is the most precious."""
-        if len(self._trusted) == SLOTS:
-            return self._trusted.pop(-1 if due <= self.incident.over_at else 0).slot
-        return min(set(range(SLOTS)) - {mark.slot for mark in (*self._trusted, *self._on_trial)})
+def _mostly_fail(rows: list[Row]) -> bool:
+    return 2 * sum(row.has_failed for row in rows) >= len(rows)

@@ -29,9 +29,13 @@ class Brake(NamedTuple):
         A rate that has risen past that is held there. No share would keep up with a schedule that
         goes on rising, and any share would slow one down that falls again.
         """
-        if recent > _RISEN * proven > 0:
+        if has_risen(recent, proven):
             return self._replace(ceiling=proven / self.share)
         return self._replace(share=self.share * _SHARE)
+
+
+def has_risen(recent: float, proven: float) -> bool:
+    return recent > _RISEN * proven > 0
 
 
 @contextlib.contextmanager

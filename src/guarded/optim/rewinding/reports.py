@@ -1,16 +1,11 @@
-"""What a rewind tells the user, and what a run that is given up leaves on the disk."""
+"""The words in which a rewind is told."""
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 from guarded.fault import Fault, NonFiniteError, as_report
-from guarded.files import disk
-from guarded.optim.rewinding.policy import TEST_STEPS, Action, Order, Reason
+from guarded.optim.rewinding.rows import Action, Order, Reason
 
 _CAUSES = {
     Reason.LOSS: "the loss has diverged",
@@ -57,17 +52,18 @@ class Rewound:
         if self.attempt > 1:
             rate = f"rate_factor is now {self.rate_factor:.3g}"
             rows.append(("again", f"this is rewind {self.attempt} for this incident, and {rate}"))
-        rows.append(("next", f"{TEST_STEPS} steps update nothing, to test these weights"))
+        rows.append(("next", "a few steps update nothing, to test these weights"))
         return as_report(f"Rewound from step {self.step} to step {self.to}: {cause}", rows)
 
     def _forward(self) -> str:
-        found = "the steps failed on the old weights too"
+        found = "steps failed on both the old weights and these, or on neither"
         if self.order.losses is not None:
             found = "the old weights had a loss of {:.4g}, and these {:.4g}"
             found = found.format(*self.order.losses)
-        headline = f"Undid the rewind at step {self.step}: the data has changed, not the weights"
+        headline = f"Undid the rewind at step {self.step}: the old weights do no better"
         model = f"it goes on from where it was before step {self.to}"
-        return as_report(headline, [("test", found), ("model", model)])
+        rows = [("test", found), ("why", "the data has changed, or the trouble has passed")]
+        return as_report(headline, [*rows, ("model", model)])
 
 
 class GivenUpError(NonFiniteError):
@@ -79,17 +75,3 @@ class GivenUpError(NonFiniteError):
 
     def __str__(self) -> str:
         return str(self.args[1])
-
-
-def state_of(thing: nn.Module | Tensor) -> Any:
-    return thing.state_dict() if isinstance(thing, nn.Module) else thing.detach()
-
-
-def write(path: str, state: dict[str, Any]) -> str:
-    """Returns the row for the report. An error here must not hide why the run has ended."""
-    try:
-        with disk.replacing(Path(path)) as file:
-            torch.save(state, file)
-    except Exception as error:
-        return f"nowhere, since {path} could not be written: {error}"
-    return path

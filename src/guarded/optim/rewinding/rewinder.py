@@ -6,57 +6,53 @@ due, and loads the snapshot again with them.
 """
 
 import contextlib
-import logging
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from guarded.compiler import private
-from guarded.compiler.frames import uncompiled
 from guarded.devices import LAZY_DEVICES, moved
 from guarded.fault import Fault
-from guarded.files.runlog.lines import path_of_rank
-from guarded.health.alerts import quoted
 from guarded.health.level import WINDOW
 from guarded.optim import explaining
 from guarded.optim.decisions import Decider, Decision, Notes
 from guarded.optim.evidence import Flag
 from guarded.optim.keeping import Keeper
 from guarded.optim.monitor import Monitor
-from guarded.optim.rewinding import rates, reports
+from guarded.optim.ownership import Holdings
+from guarded.optim.rewinding import rates
 from guarded.optim.rewinding.options import Rewind
-from guarded.optim.rewinding.policy import TEST_STEPS, Action, Order, Policy, Reason, Row
+from guarded.optim.rewinding.policy import FAR_WORSE, Policy
 from guarded.optim.rewinding.rates import Brake
+from guarded.optim.rewinding.reporter import Reporter
+from guarded.optim.rewinding.rows import TEST_STEPS, Action, Order, Reason, Row
 from guarded.optim.rewinding.signals import Said, Signals
 from guarded.optim.rewinding.vault import Vault
 from guarded.optim.settings import Settings
 from guarded.optim.updates import Updater
-from guarded.ranks import current_rank
 from guarded.records.entry import Entry
 from guarded.records.verdict import is_capturing
 
-log = logging.getLogger("guarded")
-
 
 class Rewinder:
-    state_dict: Callable[[], Any]  # a weak reference to that method of the protected optimizer
-
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
         updaters: Sequence[Updater],
+        holdings: Holdings,
         decider: Decider,
         keeper: Keeper,
         monitor: Monitor,
     ) -> None:
         self._optimizers, self._updaters = optimizers, updaters
         self._decider, self._keeper, self._monitor = decider, keeper, monitor
+        self._holdings, self._parameters = holdings, list[Tensor]()
+        self.reporter = Reporter(holdings, decider, keeper, monitor)
         self._vault, self._signals = Vault(optimizers), Signals()
         self.was_captured = self._has_joined = self._has_room = False
         self._warned: set[str] = set()
@@ -81,14 +77,12 @@ class Rewinder:
         self._blames_the_weights = False
         self._test_steps = 0  # still to come
         self._without_a_loss = 0  # steps in a row
-        self._moved: list[tuple[str, str]] = []
-        self._fault: Fault | None = None  # the last, unless a step has been taken since
+        self._has_begun = False
         if self.was_captured:
             self._send()
 
     def require_fit(self) -> None:
-        weights = [p for o in self._optimizers for group in o.param_groups for p in group["params"]]
-        if any(weight.device.type in LAZY_DEVICES for weight in weights):
+        if any(weight.device.type in LAZY_DEVICES for weight in self._holdings.refresh()):
             raise ValueError("rewind does not work on a lazy device, such as XLA's")
         self._vault.require_room(self._others(), is_whole=False)
 
@@ -111,16 +105,15 @@ class Rewinder:
         factor: float | Tensor = self.factor
         if is_capturing():  # the graph must read the factors that are still to come
             self.was_captured, factor = True, self._signals.factor
-            self.policy.forget_the_start()
+            # The optimizer may have had no state at the start, and the graph cannot lose that.
+            self.policy.shelf.forget_the_given()
             if not rates.can_be_lowered_in_a_graph(self._optimizers):
                 self._warn_once(
                     "a captured step keeps a learning rate that is a number, so a rewind cannot "
                     "lower it; give the optimizer a tensor on the device as its lr"
                 )
-        elif (order := self.policy.first_snapshot(steps)) is not None:
-            self._save(order)
-        if not is_capturing():
-            self._vault.join()
+        else:
+            self._before_an_update(steps)
         with contextlib.ExitStack() as stack:
             for optimizer in self._optimizers:
                 if not type(optimizer).__module__.startswith("torch.optim."):
@@ -130,9 +123,19 @@ class Rewinder:
             yield
         self._test_steps = max(0, self._test_steps - 1)
 
+    def _before_an_update(self, steps: int) -> None:
+        self._vault.join()
+        if (parameters := self._holdings.refresh()) is not self._parameters:
+            self._parameters = parameters
+            self._vault.note_weights()
+        # The very first update may be too large.
+        if not (self._has_begun or self.was_captured) and (order := self.policy.snapshot(steps)):
+            self._save(order)
+        self._has_begun = True
+
     def note_fault(self, fault: Fault, may_be_the_weights: bool, is_not_finite: bool) -> None:
         """Of the step that is read next. `is_not_finite` is of a weight or its state."""
-        self._fault, self._blames_the_weights = fault, may_be_the_weights
+        self.reporter.fault, self._blames_the_weights = fault, may_be_the_weights
         if is_not_finite:
             self._alarm = Reason.WEIGHT
 
@@ -144,27 +147,9 @@ class Rewinder:
             self._warn_once("under Join the ranks see different steps, so rewind is now off")
         if self._has_joined:
             return False
-        outcome, notes, loss = decision.outcome(), decision.notes(), decision.loss
         self._read_scans(decision)
-        said = Said.of(notes)
-        if decision.members:
-            loss = notes[-2] / notes[-1] if notes[-1] else None
-        else:
-            said = Said(said.holds, self._blames_the_weights, self._alarm)
-        if said.alarm is not None and said.alarm >= (self._alarm or 0):
-            self._alarm = None
-        alarm = said.alarm or (Reason.FAILURES if is_stuck and said.blames_the_weights else None)
-        self._note_loss(loss)
-        row = Row(
-            steps=int(outcome.steps),
-            loss=loss if loss is not None and math.isfinite(loss) else None,
-            rate=(decision.pace.lr or 0.0) * decision.pace.rate_factor,
-            is_taken=not outcome.skip,
-            has_failed=outcome.suspect > 0,
-            is_held=said.holds,
-            alarm=alarm,
-        )
-        self._fault = None if row.is_taken else self._fault
+        row = self._row_of(decision, is_stuck)
+        self.reporter.fault = None if row.is_taken else self.reporter.fault
         order = self.policy.read(row, due)
         if order is None and decision.members:  # ranks must all know the same when they plan one
             order = self.policy.snapshot(due)
@@ -184,7 +169,8 @@ class Rewinder:
                 self._save(order)
                 continue
             self._alarm, self._blames_the_weights = None, False
-            self._test_steps = TEST_STEPS if order.action is Action.BACK else 0
+            is_tested = order.action in (Action.BACK, Action.CROSS_CHECK)
+            self._test_steps = TEST_STEPS if is_tested else 0
             self._load(order, is_due=True)
         if self.was_captured:
             self._send()
@@ -194,29 +180,67 @@ class Rewinder:
 
         The next row tells the other ranks of that. Returns whether the weights were replaced.
         """
-        policy = self.policy
-        if reason is None and policy.level.is_rising:
+        if reason is None and self.policy.has_jumped and self._is_the_jump_the_weights():
             reason = Reason.LOSS
-        is_free = policy.loaded_at <= steps and (policy.test is None or reason is Reason.WEIGHT)
-        if reason is not None and is_free and (order := policy.go_back(reason, due)) is not None:
+        if (order := self.policy.before_a_save(reason, steps, due)) is not None:
             self._orders.append(order)
-            self._alarm = reason
+            self._alarm = order.reason
         self._orders = [order for order in self._orders if order.load is not None] or self._orders
-        if not self._orders or self._orders[-1].load is None or self._orders[-1] is self._early:
+        last = self._orders[-1] if self._orders else None
+        if last is None or last is self._early or last.action in (None, Action.CROSS_CHECK):
             return False
         try:
-            self._load(self._orders[-1], is_due=False)
+            self._load(last, is_due=False)
         finally:
             if self.was_captured:
                 self._send()
         return True
 
+    def _is_the_jump_the_weights(self) -> bool:
+        """A rank with a part of the model goes only by what all know, so the parts will match."""
+        level, layout = self.policy.level, self._decider.layout
+        if rates.has_risen(level.recent_rate, level.proven_rate):
+            return True
+        if layout is not None and not layout.has_copies_only:
+            return level.is_rising(FAR_WORSE)
+        trusted = self._vault.copies[self.policy.shelf.trusted[-1].slot]
+        now = self._vault.present_norms(self._decider.head.device)
+        return bool(self._monitor.moved_weights(trusted.steps(), trusted.norms(), now))
+
+    def raise_if_given_up(self) -> None:
+        """In `check()`, and with no step since."""
+        if self._early is not None and self._early.action is Action.GIVE_UP:
+            raise self.reporter.error()
+
     def _send(self, device: torch.device | None = None) -> None:
         is_tested = self.policy.test is not None if self.was_captured else self._test_steps > 0
         holds = is_tested or any(order.load is not None for order in self._orders)
-        said = Said(holds, self._blames_the_weights, self._alarm)
+        # A rank on its own has no use for its rate, and to send that would take an operator.
+        rate = (self._monitor.rate() or 0.0) * self.factor if self._decider.layout else 0.0
+        blames = self.reporter.have_weights_moved if is_tested else self._blames_the_weights
+        said = Said(holds, blames, self._keeper.state.was_loaded, rate, self._alarm)
+        self._keeper.state.was_loaded = False
         with torch.inference_mode(False):
             self._signals.send(said, self.factor, device or self._decider.head.device)
+
+    def _row_of(self, decision: Decision, is_stuck: bool) -> Row:
+        outcome, notes = decision.outcome(), decision.notes()
+        said, loss = Said.of(notes), decision.loss
+        if decision.members:
+            loss = notes[-2] / notes[-1] if notes[-1] else None
+            ranks = 1 if math.isinf(self._settings.norm_type) else len(decision.members)
+            said = said._replace(rate=said.rate / ranks)
+        else:  # it need not wait until its own signals come back
+            rate = (decision.pace.lr or 0.0) * decision.pace.rate_factor
+            blames = said.blames_the_weights if said.is_held else self._blames_the_weights
+            said = said._replace(blames_the_weights=blames, rate=rate, alarm=self._alarm)
+        if said.alarm is not None and said.alarm >= (self._alarm or 0):
+            self._alarm = None
+        if said.alarm is None and is_stuck and said.blames_the_weights and not said.is_held:
+            said = said._replace(alarm=Reason.FAILURES)
+        self._note_loss(loss)
+        loss = self._monitor.sign * loss if loss is not None and math.isfinite(loss) else None
+        return Row(int(outcome.steps), loss, not outcome.skip, outcome.suspect > 0, *said)
 
     def _read_scans(self, decision: Decision) -> None:
         """Each has arrived before the row of any later step, so this does not wait."""
@@ -268,67 +292,17 @@ class Rewinder:
             self._keeper.state.keep_own_tensors()
             for updater in self._updaters:
                 updater.forget_state()
-        error = None if is_told else self._tell(order, is_due)
+        if not is_told:
+            self.reporter.tell(
+                order, self._vault, self.policy.incident.rewinds, self.factor, is_due
+            )
         self._monitor.after_a_load(order.due)
-        if is_due and order.action is Action.GIVE_UP and (layout := self._decider.layout):
+        if order.action is Action.GIVE_UP:
             # A launcher stops all ranks when the first ends, so all must have written by then.
-            dist.barrier(layout.group)
-        if error is not None:
-            raise error
-
-    def _tell(self, order: Order, is_due: bool) -> Exception | None:
-        """Returns the error with which the run ends, if it does."""
-        assert order.load is not None
-        loaded, fault = self._vault.copies[order.load], self._fault
-        if order.save is not None:
-            left = self._vault.copies[order.save]
-            sizes = [(copy.steps() - 1, copy.norms()) for copy in (loaded, left)]
-            self._moved = self._moved_first(sizes)
-        elif order.action is Action.GIVE_UP:
-            self._moved = self._moved or self._moved_first([])
-        gives_up = order.action is Action.GIVE_UP
-        event = reports.Rewound(
-            order,
-            step=int(self._decider.head[Flag.STEPS]),
-            to=loaded.steps(),
-            attempt=self._options.attempts if gives_up else self.policy.incident.rewinds,
-            rate_factor=self.factor,
-            moved=() if order.action is Action.FORWARD else self._moved,
-            saved=self._write(loaded.steps(), is_due) if gives_up else None,
-        )
-        if self._monitor.run_log is not None:
-            self._monitor.run_log.rewind(event.to_dict(), str(event))
-        if gives_up:
-            fault = fault or Fault("optimizer", "spike", step=event.step, rank=current_rank())
-            return reports.GivenUpError(fault, str(event))
-        log.warning("%s", event)
-        return None
-
-    def _moved_first(self, sizes: list[tuple[int, dict[Hashable, float]]]) -> list[tuple[str, str]]:
-        moved = {move.module: str(move) for move in self._monitor.moved_first(sizes)}
-        if self._fault is not None and (module := self._fault.module) is not None:
-            moved.setdefault(module, f"{quoted(module)}: step {self._fault.step} failed there")
-        return list(moved.items())
-
-    def _write(self, step: int, is_with_all_ranks: bool) -> str | None:
-        if (path := self._options.path) is None:
-            return None
-        rank, layout = current_rank(), self._decider.layout
-        if layout is not None and layout.has_copies_only and is_with_all_ranks:
-            if rank != layout.members[0]:
-                return f"by rank {layout.members[0]}"
-            rank = 0 if len(layout.members) == dist.get_world_size() else rank
-        model = self._settings.model or self._keeper.state.main_model()
-        if model is None:
-            weights = (p for o in self._optimizers for g in o.param_groups for p in g["params"])
-            model = nn.ParameterList(weights)
-        state = {
-            "model": uncompiled(model).state_dict(),
-            "optimizer": self.state_dict()(),
-            "also": list(map(reports.state_of, self._options.also)),
-            "step": step,
-        }
-        return reports.write(path_of_rank(str(path), rank), state)
+            if is_due and (layout := self._decider.layout) is not None:
+                dist.barrier(layout.group)
+            # Also a second time, since `check()` may have raised it in a thread that only saves.
+            raise self.reporter.error()
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

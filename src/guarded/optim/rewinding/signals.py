@@ -9,26 +9,29 @@ from torch import Tensor
 
 from guarded.devices import widest_dtype
 from guarded.optim.decisions import Notes
-from guarded.optim.rewinding.policy import Reason
+from guarded.optim.rewinding.rows import Reason
 from guarded.optim.sharing import constant
 from guarded.records.verdict import is_capturing
 from guarded.runtime import capture
 
 
 class Said(NamedTuple):
-    """By one rank, or by any of them."""
+    """By one rank, or by any of them. A `Row` ends with these fields."""
 
-    holds: bool = False  # the step must update nothing
-    blames_the_weights: bool = False  # for the last step that failed
-    alarm: Reason | None = None
+    is_held: bool
+    blames_the_weights: bool
+    follows_a_load: bool
+    rate: float  # once it is reduced, that of all ranks together
+    alarm: Reason | None
 
     @classmethod
     def of(cls, numbers: Sequence[float]) -> "Said":
-        alarms = (reason for reason, flag in zip(Reason, numbers[2:], strict=False) if flag)
-        return cls(bool(numbers[0]), bool(numbers[1]), max(alarms, default=None))
+        is_held, blames, follows, rate, *flags = numbers
+        alarms = (reason for reason, flag in zip(Reason, flags, strict=False) if flag)
+        return cls(bool(is_held), bool(blames), bool(follows), rate, max(alarms, default=None))
 
     def numbers(self) -> list[float]:
-        return list(map(float, [*self[:2], *(self.alarm is reason for reason in Reason)]))
+        return list(map(float, [*self[:-1], *(self.alarm is reason for reason in Reason)]))
 
 
 class Signals:
@@ -39,16 +42,17 @@ class Signals:
         self._vector = self.factor = torch.zeros(0, device="cpu")
 
     def send(self, said: Said, factor: float, device: torch.device) -> None:
-        """An operator runs only if something has changed."""
+        """An operator runs only for a number that has changed."""
         numbers = [*said.numbers(), factor]
-        if is_capturing() and self._vector.device == device and self._sent:
-            capture.hold_forever(self._vector, self.factor)
-        elif not self._sent or self._vector.device != device:
+        if not self._sent or self._vector.device != device:
             self._vector = constant(numbers[:-1], widest_dtype(device), device)
             self.factor, self._sent = constant([factor], torch.float32, device)[0], numbers
+        elif is_capturing():
+            capture.hold_forever(self._vector, self.factor)
         elif numbers != self._sent:
-            self._vector.copy_(constant(numbers[:-1], self._vector.dtype, device))
-            self.factor.fill_(factor)
+            for index, (new, old) in enumerate(zip(numbers, self._sent, strict=True)):
+                if new != old:
+                    (self._vector[index] if index < len(self._vector) else self.factor).fill_(new)
             self._sent = numbers
 
     def notes(self, losses: Sequence[Tensor], count: int | None) -> Notes:

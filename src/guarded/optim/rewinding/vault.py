@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from guarded.compiler import private
 from guarded.compiler.dispatch import dense_parts
 from guarded.devices import moved
-from guarded.optim.rewinding.policy import SLOTS
+from guarded.optim.rewinding.shelf import SLOTS
 from guarded.passes.readings import stored
 from guarded.passes.values import can_be_non_finite
 from guarded.records import streams
@@ -59,7 +59,9 @@ class Vault:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         self.copies: dict[int, Copy] = {}
-        self._meant: set[Hashable] | None = None  # not finite from the start, as a mask is
+        self._was_finite: dict[Hashable, bool] = {}  # at first sight; a mask never is
+        self._newcomers: list[Snapshot[Hashable]] = []  # of weights, as they joined the optimizer
+        self._known: set[Hashable] = set()
         self._written: set[str] = set()  # the keys of a group that the step itself writes
         self._in_flight: tuple[Any, Tensors] | None = None  # a stream, and what it is reading
 
@@ -89,9 +91,21 @@ class Vault:
 
     def is_finite(self, slot: int) -> bool:
         norms = self.copies[slot].norms()
-        if self._meant is None:
-            self._meant = {key for key, norm in norms.items() if not math.isfinite(norm)}
-        return self._meant.issuperset(key for key in norms if not math.isfinite(norms[key]))
+        now = {key: math.isfinite(norm) for key, norm in norms.items()}
+        self._was_finite = now | self._was_finite
+        return all(is_finite or not self._was_finite[key] for key, is_finite in now.items())
+
+    def present_norms(self, device: torch.device) -> dict[Hashable, float]:
+        """By the id of each weight. This waits."""
+        weights = {key: w.detach() for key, w in self._weights().items() if _can_be_scanned(w)}
+        return dict(zip(weights, norms_of(list(weights.values()), 2, device).tolist(), strict=True))
+
+    def note_weights(self) -> None:
+        """Before an update. A weight that is new to the optimizer was the same in all snapshots."""
+        weights = self._weights()
+        if self.copies and (new := {k: w for k, w in weights.items() if k not in self._known}):
+            self._newcomers.append(Snapshot(_parts(new), on_host=True))
+        self._known.update(weights)
 
     def load(self, slot: int, others: Mapping[Hashable, Tensor]) -> None:
         """In place, so that compiled and captured graphs go on. This waits."""
@@ -99,7 +113,8 @@ class Vault:
         for device in {tensor.device for tensor in model.values()}:
             streams.finish_all(device)
         self._rebuild_state(copy)
-        copy.model.put_back_in(_parts(model))
+        for snapshot in (*self._newcomers, copy.model):
+            snapshot.put_back_in(_parts(model))
         copy.state.put_back_in(_parts(self._state()[0]))
         for optimizer, groups in zip(self._optimizers, copy.groups, strict=True):
             for group, saved in zip(optimizer.param_groups, groups, strict=False):
