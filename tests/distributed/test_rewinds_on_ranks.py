@@ -82,7 +82,7 @@ def check_on_one_rank(rank, how, steps):
 
 @pytest.mark.parametrize(
     ("how", "steps"),
-    [("nan", 0), ("nan", 2), ("nan", 4), ("huge", 5), ("huge", 16), ("data", 5), ("data", 16)],
+    [("nan", 0), ("nan", 2), ("nan", 4), ("huge", 5), ("huge", 16), ("data", 9), ("data", 16)],
 )
 def test_the_rank_that_saves_may_check_alone(ranks, how, steps):
     first, second = ranks[2].run(check_on_one_rank, how, steps)

@@ -19,6 +19,7 @@ from guarded.optim.clipping import multiply_
 from guarded.optim.routes import Route, Router
 from guarded.optim.traced.operators import reason_for
 from guarded.optim.traced.tracer import StepTracer
+from guarded.ranks import has_peers
 from guarded.runtime import capture
 
 _KEPT_ON_THE_HOST = ("step", "mu_product")  # by torch, unless capturable or fused
@@ -36,6 +37,8 @@ class Updater:
         """The fused kernel divides the gradients, and does nothing if `skip` is 1."""
         self._move_counts(captured)
         scale = None if divisor is None else divisor.float()
+        if scale is not None and has_peers():
+            scale = scale.reshape(())  # DTensor warns of a vector of one
         given: dict[str, Any] = {
             "grad_scale": scale,
             "found_inf": None if skip is None else skip.float(),

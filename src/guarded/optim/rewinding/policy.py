@@ -110,6 +110,8 @@ class Policy:
             return None
         incident = self.incident if due <= self.incident.over_at else _Incident()
         if reason is Reason.LOSS:
+            while len(self._latest) > 1 and not self.level.is_high(self._latest[0].loss or 0.0):
+                self._latest.popleft()  # it is from before the rise
             losses = self._present(), self.level.reference
         shelf.on_trial, self.test, self.loaded_at = {}, None, due
         if incident.rewinds >= self._attempts:
