@@ -142,12 +142,12 @@ def backend(
         inner: the compiler: the name or the callable of any torch.compile backend.
         replay_bytes: the most memory kept alive for replay; 0 turns replay off.
         loss_scaling: whether a scaler handles overflowing gradients. By default one is assumed
-            if the backward computes in float16.
+            for a step in float16 if a `GradScaler` or DeepSpeed is in use.
         ignore: patterns of module names. Faults born in or under these are not reported.
         dump_dir: a folder to write each probed graph to.
         fault_dir: a folder to save faults in, for `guarded replay`.
         max_fault_files: the most faults to save there.
-        max_fault_bytes: the most bytes that they may take.
+        max_fault_bytes: the most bytes that one of them may take.
         uninitialised: "nan" or "zero", to fill what `torch.empty` returns.
         rerun: after a fault in eager code, run that call of the model again to find the line.
             By default only for a fault that is being raised; True always, and False never.
