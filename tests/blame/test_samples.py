@@ -157,6 +157,15 @@ def test_the_rows_are_named_worst_first(layout, late):
     assert "samples" not in str(faults[5])
 
 
+def test_a_bad_weight_in_another_registered_model_is_not_blamed():
+    guarded.register(other := nn.Linear(2, 2))
+    other.bias.data.fill_(math.nan)
+    with training("outside", True) as run:
+        fault = run.fault(nan_in_a_target)
+    other.bias.data.zero_()
+    assert (fault.phase, fault.samples) == ("outside", (3,))
+
+
 def test_under_inductor_with_accumulation_and_loss_scaling():
     scaler = torch.amp.GradScaler("cpu", 1024.0)
     with training("flat", inner="inductor", accumulation=3, scaler=scaler) as run:

@@ -267,9 +267,16 @@ def _bad_weight(found: Finding, weights: Iterable[tuple[str, Tensor]]) -> Findin
 
 
 def _weights_of(runs: Iterable[Record]) -> Iterator[tuple[str, Tensor]]:
-    for root in dict.fromkeys(root for run in runs for root in names.roots(run)):
+    roots = (root for run in runs for root in names.roots(run) if _has_run_in(root, run))
+    for root in dict.fromkeys(roots):
         for name, weight in root.named_parameters():
             yield names.plain(name), weight
+
+
+def _has_run_in(model: nn.Module, run: Record) -> bool:
+    """A model that is registered may have nothing to do with this step."""
+    used = *map(names.module_at, (run.call.root, run.module)), *(run.forward or run).state
+    return not {*map(id, model.modules()), *map(id, model.parameters())}.isdisjoint(map(id, used))
 
 
 def _kind_in(value: Tensor) -> Any:
