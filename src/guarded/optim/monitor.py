@@ -106,7 +106,9 @@ class Monitor:
 
     def rate(self) -> float | None:
         """One on a device is that of the newest step that has been read."""
-        if isinstance(rate := self.given_rate(), Tensor) and not rate.is_cpu:
+        if type(rate := self.given_rate()) is float:
+            return rate
+        if isinstance(rate, Tensor) and not rate.is_cpu:
             return self._recent[-1].pace.lr if self._recent else None
         return float(rate) if isinstance(rate, Real | Tensor) else None
 

@@ -215,13 +215,13 @@ class Rewinder:
     def _send(self, device: torch.device | None = None) -> None:
         is_tested = self.policy.test is not None if self.was_captured else self._test_steps > 0
         holds = is_tested or any(order.load is not None for order in self._orders)
+        factor = self.factor
         # A rank on its own has no use for its rate, and to send that would take an operator.
-        rate = (self._monitor.rate() or 0.0) * self.factor if self._decider.layout else 0.0
+        rate = (self._monitor.rate() or 0.0) * factor if self._decider.layout else 0.0
         blames = self.reporter.have_weights_moved if is_tested else self._blames_the_weights
         said = Said(holds, blames, self._keeper.state.was_loaded, rate, self._alarm)
         self._keeper.state.was_loaded = False
-        with torch.inference_mode(False):
-            self._signals.send(said, self.factor, device or self._decider.head.device)
+        self._signals.send(said, factor, device or self._decider.head.device)
 
     def _row_of(self, decision: Decision, is_stuck: bool) -> Row:
         outcome, notes = decision.outcome(), decision.notes()

@@ -39,21 +39,25 @@ class Signals:
 
     def __init__(self) -> None:
         self._sent: list[float] = []
+        self._last: tuple[Said, float, torch.device] | None = None
         self._vector = self.factor = torch.zeros(0, device="cpu")
 
     def send(self, said: Said, factor: float, device: torch.device) -> None:
         """An operator runs only for a number that has changed."""
+        if self._last == (said, factor, device) and not is_capturing():
+            return
         numbers = [*said.numbers(), factor]
         if not self._sent or self._vector.device != device:
-            self._vector = constant(numbers[:-1], widest_dtype(device), device)
-            self.factor, self._sent = constant([factor], torch.float32, device)[0], numbers
+            with torch.inference_mode(False):
+                self._vector = constant(numbers[:-1], widest_dtype(device), device)
+                self.factor, self._sent = constant([factor], torch.float32, device)[0], numbers
         elif is_capturing():
             capture.hold_forever(self._vector, self.factor)
-        elif numbers != self._sent:
-            for index, (new, old) in enumerate(zip(numbers, self._sent, strict=True)):
-                if new != old:
-                    (self._vector[index] if index < len(self._vector) else self.factor).fill_(new)
-            self._sent = numbers
+            return
+        for index, (new, old) in enumerate(zip(numbers, self._sent, strict=True)):
+            if new != old:
+                (self._vector[index] if index < len(self._vector) else self.factor).fill_(new)
+        self._sent, self._last = numbers, (said, factor, device)
 
     def notes(self, losses: Sequence[Tensor], count: int | None) -> Notes:
         """With the `count` by which to divide the sum of the `losses`, if ranks share the step."""
