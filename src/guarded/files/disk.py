@@ -29,6 +29,16 @@ def what_it_is(head: bytes) -> str | None:
     return next(iter(reasons), None) if head else "it is empty"
 
 
+def file_path(option: str, given: object) -> str:
+    """Absolute, since the script may change its working directory."""
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise ValueError(f"{option} must be the path of a file, not {given!r}")
+    path: str = os.path.abspath(os.path.expanduser(given))
+    if os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(path):
+        raise ValueError(f"{option} must be a file, but {os.fspath(given)!r} is a folder")
+    return path
+
+
 def too_new(version: object, known: int) -> str:
     return (
         f"has format version {version}, which is newer than this guarded reads ({known}); "

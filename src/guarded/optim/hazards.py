@@ -45,7 +45,7 @@ def scale_has_decayed(name: str, scale: float) -> Finding:
 
 
 def infinite_among(weights: Sequence[Tensor]) -> set[int]:
-    known = list(filter(_can_be_read, weights))
+    known = list(filter(can_be_read, weights))
     return {id(w) for w, norm in zip(known, _read(_norms(known)), strict=True) if math.isinf(norm)}
 
 
@@ -58,7 +58,7 @@ class Search:
 
     def note_start(self, parameters: Sequence[Tensor]) -> None:
         """A weight may hold an Inf on purpose, as a learnt bias with a mask in it does."""
-        known = list(filter(_can_be_read, parameters))
+        known = list(filter(can_be_read, parameters))
         self._start = list(map(id, known)), _norms(known)
 
     def first(
@@ -105,11 +105,11 @@ def _places(optimizer: Optimizer) -> Iterator[tuple[Optimizer, Any, Tensor, str 
         for parameter in group["params"]:
             for key, value in (*optimizer.state.get(parameter, {}).items(), (None, parameter)):
                 for tensor in pytree.tree_leaves(value):
-                    if isinstance(tensor, Tensor) and _can_be_read(tensor):
+                    if isinstance(tensor, Tensor) and can_be_read(tensor):
                         yield optimizer, group, parameter, key, tensor
 
 
-def _can_be_read(tensor: Tensor) -> bool:
+def can_be_read(tensor: Tensor) -> bool:
     is_known = type(tensor) in (Tensor, torch.nn.Parameter) or hasattr(tensor, "to_local")
     return is_known and can_be_non_finite(tensor) and not tensor.is_meta
 

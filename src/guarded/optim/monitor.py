@@ -216,8 +216,7 @@ class Monitor:
         is_of_these_weights = self._number >= self._loaded_at and not step.pace.is_test
         if step.loss is None or not (math.isfinite(step.loss) and is_of_these_weights):
             return
-        rate = (step.pace.lr or 0.0) * step.pace.rate_factor
-        self.losses.add(self._number, self.sign * step.loss, rate)
+        self.losses.add(self._number, self.sign * step.loss, step.pace.rate_in_effect)
         if self.losses.is_due(self._number):
             rewinds = self.settings.rewind is not None
             self.alert(self.losses.alert(self._number, self.moved_first(), rewinds))

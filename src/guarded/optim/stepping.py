@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import threading
-import warnings
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from guarded.optim.scalars import as_scalar
 from guarded.optim.settings import Settings
 from guarded.optim.several import Several
 from guarded.optim.updates import Updater
+from guarded.optim.warning import WarnOnce
 from guarded.records import verdict
 from guarded.runtime import backward, core, pending
 
@@ -57,7 +57,7 @@ class Stepper:
         self._steps, self.is_new = 0, True
         self._had_graphs, self._forward = False, -1
         self._waits = 0  # for the sake of the models' state
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
 
     def configure(self, **changes: Any) -> None:
         """Change settings between steps. Whether it skips spikes or rewinds is fixed by now."""
@@ -348,8 +348,3 @@ class Stepper:
                 f"the host waits for the device in each step of this {name}, "
                 f"whose update cannot be skipped on the device{why}"
             )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"guarded.protect: {message}", RuntimeWarning, stacklevel=2)

@@ -44,6 +44,10 @@ class Pace(NamedTuple):
     rate_factor: float = 1.0
     is_test: bool = False  # of a rewind, so it updates nothing
 
+    @property
+    def rate_in_effect(self) -> float:
+        return (self.lr or 0.0) * self.rate_factor
+
 
 def step(
     number: int,

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from guarded import terminating
 from guarded.fault import Fault
+from guarded.files import disk
 from guarded.files.runlog import lines
 from guarded.ranks import current_rank
 
@@ -46,12 +47,8 @@ class RunLog:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ValueError(f"run_log must be the path of a file, not {path!r}")
         self._rank = current_rank()
-        self.path = lines.path_of_rank(os.path.abspath(os.path.expanduser(path)), self._rank)
-        if os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(path):
-            raise ValueError(f"run_log must be a file, but {os.fspath(path)!r} is a folder")
+        self.path = lines.path_of_rank(disk.file_path("run_log", path), self._rank)
         self.dropped = 0  # records that found the queue full; only the training loop adds to it
         self._dropped_told = 0  # how many of those a `lost` record has counted
         self._unwritten = 0  # records whose write has failed since the last good one

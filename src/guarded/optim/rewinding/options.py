@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from guarded.files import disk
 from guarded.optim.spikes import require_whole
 
 
@@ -72,12 +73,8 @@ def _listed(also: Any) -> tuple[nn.Module | Tensor, ...]:
 
 
 def _writable(given: object) -> str:
-    """Now, and not in the night. Absolute, since the script may change its working directory."""
-    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-        raise ValueError(f"path must be the path of a file, not {given!r}")
-    path: str = os.path.abspath(os.path.expanduser(given))
-    if os.fspath(given).endswith(("/", os.sep)) or os.path.isdir(path):
-        raise ValueError(f"path must be a file, but {os.fspath(given)!r} is a folder")
+    """Now, and not in the night."""
+    path = disk.file_path("path", given)
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         tempfile.TemporaryFile(dir=os.path.dirname(path)).close()

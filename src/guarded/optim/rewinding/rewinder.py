@@ -7,7 +7,6 @@ due, and loads the snapshot again with them.
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -35,6 +34,7 @@ from guarded.optim.rewinding.signals import Said, Signals
 from guarded.optim.rewinding.vault import Vault
 from guarded.optim.settings import Settings
 from guarded.optim.updates import Updater
+from guarded.optim.warning import WarnOnce
 from guarded.records.entry import Entry
 from guarded.records.verdict import is_capturing
 
@@ -55,7 +55,7 @@ class Rewinder:
         self.reporter = Reporter(holdings, decider, keeper, monitor)
         self._vault, self._signals = Vault(optimizers), Signals()
         self.was_captured = self._has_joined = self._has_room = False
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
         self.restart(0, Brake())
 
     @property
@@ -231,7 +231,7 @@ class Rewinder:
             ranks = 1 if math.isinf(self._settings.norm_type) else len(decision.members)
             said = said._replace(rate=said.rate / ranks)
         else:  # it need not wait until its own signals come back
-            rate = (decision.pace.lr or 0.0) * decision.pace.rate_factor
+            rate = decision.pace.rate_in_effect
             blames = said.blames_the_weights if said.is_held else self._blames_the_weights
             said = said._replace(blames_the_weights=blames, rate=rate, alarm=self._alarm)
         if said.alarm is not None and said.alarm >= (self._alarm or 0):
@@ -303,8 +303,3 @@ class Rewinder:
                 dist.barrier(layout.group)
             # Also a second time, since `check()` may have raised it in a thread that only saves.
             raise self.reporter.error()
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"guarded.protect: {message}", RuntimeWarning, stacklevel=2)

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from guarded.compiler import private
 from guarded.compiler.dispatch import dense_parts
 from guarded.devices import moved
+from guarded.optim.hazards import can_be_read
 from guarded.optim.rewinding.shelf import SLOTS
 from guarded.passes.readings import stored
-from guarded.passes.values import can_be_non_finite
 from guarded.records import streams
 from guarded.records.verdict import Verdict
 from guarded.runtime.norms import norms_of
@@ -97,7 +97,7 @@ class Vault:
 
     def present_norms(self, device: torch.device) -> dict[Hashable, float]:
         """By the id of each weight. This waits."""
-        weights = {key: w.detach() for key, w in self._weights().items() if _can_be_scanned(w)}
+        weights = {key: w.detach() for key, w in self._weights().items() if can_be_read(w)}
         return dict(zip(weights, norms_of(list(weights.values()), 2, device).tolist(), strict=True))
 
     def note_weights(self) -> None:
@@ -113,8 +113,9 @@ class Vault:
         for device in {tensor.device for tensor in model.values()}:
             streams.finish_all(device)
         self._rebuild_state(copy)
+        parts = _parts(model)
         for snapshot in (*self._newcomers, copy.model):
-            snapshot.put_back_in(_parts(model))
+            snapshot.put_back_in(parts)
         copy.state.put_back_in(_parts(self._state()[0]))
         for optimizer, groups in zip(self._optimizers, copy.groups, strict=True):
             for group, saved in zip(optimizer.param_groups, groups, strict=False):
@@ -133,7 +134,7 @@ class Vault:
         self, earlier: Copy | None, others: Mapping[Hashable, Tensor], steps: Tensor, overlaps: bool
     ) -> Copy:
         weights, (state, trees) = self._weights(), self._state()
-        scanned = {key: t for key, t in {**weights, **state}.items() if _can_be_scanned(t)}
+        scanned = {key: t for key, t in {**weights, **state}.items() if can_be_read(t)}
         norms = norms_of([tensor.detach() for tensor in scanned.values()], 2, steps.device)
         verdict = Verdict(torch.cat([moved(steps, norms.device, norms.dtype), norms]))
         # The user may write to the weights at any time, but only a step writes to its state.
@@ -205,11 +206,6 @@ def _like(leaf: Tensor, key: Any) -> Tensor | None:
 def _name(key: Any) -> Hashable:
     """Tensors compare by their elements, so in a tuple they cannot serve as a key."""
     return id(key) if isinstance(key, Tensor) else key
-
-
-def _can_be_scanned(tensor: Tensor) -> bool:
-    is_known = type(tensor) in (Tensor, nn.Parameter) or hasattr(tensor, "to_local")
-    return is_known and can_be_non_finite(tensor) and not tensor.is_meta
 
 
 def _parts(tensors: Mapping[Hashable, Tensor]) -> Tensors:
