@@ -110,6 +110,24 @@ def test_the_run_log_has_the_scripts_own_loss_and_norm(run, capsys, settings):
     assert "files      logs/run.jsonl" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_loss_that_the_script_probes_too_counts_once(run, delivery, parts):
+    loop = f"""
+        import guarded
+        optimizer, losses = torch.optim.SGD(model.parameters()), []
+        for x in torch.randn(3, {parts}, 3, 4):
+            optimizer.zero_grad()
+            for part in x:
+                losses.append(guarded.probe_loss(loss_of(part)))
+                (losses[-1] / {parts}).backward() if {parts} > 1 else losses[-1].backward()
+            optimizer.step()
+        torch.save(torch.stack(losses).view(3, -1).mean(1).tolist(), "losses.pt")
+    """
+    assert run(script_of(loop), "--run-log", "run.jsonl", "train.py") == 0
+    logged = [step["loss"] for step in rows_of("run.jsonl", "step")]
+    assert logged == pytest.approx(torch.load("losses.pt"), rel=1e-5)
+
+
 @pytest.mark.parametrize(("own", "flag"), [(0, 0.1), (0.5, 0.1), (0.1, 0.5)])
 def test_the_tighter_of_two_clips_holds(run, run_plainly, own, flag):
     run_plainly(GPT, "clip=0.1")

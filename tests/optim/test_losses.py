@@ -85,3 +85,14 @@ def test_a_detached_loss_is_left_to_an_optimizer_only_within_its_step(caplog):
     guarded.probe_loss(math.inf)
     optimizer.step()
     assert (optimizer.stats.skipped, optimizer.last_fault.kind) == (1, "inf")
+
+
+@pytest.mark.parametrize("terms", [1, 2])
+def test_probed_terms_of_an_eager_loss_are_no_micro_batches(terms):
+    weight = nn.Parameter(torch.ones(()))
+    optimizer = guarded.protect(torch.optim.SGD([weight], lr=0.0))
+    for size in (1.0, 3.0):
+        probed = [guarded.probe_loss(size * weight) for _ in range(terms)]
+        guarded.probe_loss(sum(probed) + 10).backward()
+    optimizer.step()
+    assert optimizer.metrics()["loss"] == 2 * terms + 10

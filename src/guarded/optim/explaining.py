@@ -152,7 +152,7 @@ def losses_of(entries: Sequence[Entry]) -> list[tuple[Record, int]]:
     }
     if any(losses.keys().isdisjoint(run.step for run in entry.around) for entry in entries):
         return []
-    return list(losses.values())
+    return [(run, index) for run, index in losses.values() if not run.is_a_term]
 
 
 def mean_loss(entries: Sequence[Entry], divided: bool) -> float | None:

@@ -12,11 +12,12 @@ from guarded.compiler import frames
 from guarded.optim.scalars import one_element
 from guarded.options import Options
 from guarded.records.entry import Entry
-from guarded.records.record import Call, Record, records_behind
+from guarded.records.record import Call, Record, Step, eager_nodes, records_behind
 from guarded.records.verdict import is_capturing
 from guarded.runtime import backward, calls, core, eager, pending, steps
 
 _DEFAULTS = Options()
+_PROBE = "guarded_probe"  # the key of its record, in the metadata of an eager loss's autograd node
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -40,11 +41,15 @@ def probe_with(loss: Any, options: Options) -> Tensor:
     value = one_element(loss)
     if rerun.is_running():
         return value.reshape(())
-    node = value.grad_fn
+    node: Any = value.grad_fn
     sources = [] if node is None else records_behind(node)
     step, root = steps.current(), None
     if sources:
         step, root, options = sources[0].step, sources[0].call.root, sources[0].program.options
+    elif terms := _probed_behind(node, step):
+        step = terms[0].step
+        for term in terms:
+            term.is_a_term = True
     elif step.first_node is None or (node is not None and step.finished):
         # No forward has marked the start of this step, so this is the safe point in its stead.
         step = calls.join_eagerly()[0].step
@@ -56,7 +61,8 @@ def probe_with(loss: Any, options: Options) -> Tensor:
     if node is not None and core.runtime.owners:
         entry.beside = eager.leaves_behind(entry, [node])
         if not sources:
-            hook = functools.partial(_going_back, weakref.ref(record))
+            node.metadata[_PROBE] = reference = weakref.ref(record)
+            hook = functools.partial(_going_back, reference)
             record.context = weakref.ref(hook)
             node.register_prehook(hook)
     is_late = any(source.went_back for source in sources)
@@ -66,6 +72,14 @@ def probe_with(loss: Any, options: Options) -> Tensor:
     if not entry.owners or is_late:  # another backward may still come
         pending.submit(entry)
     return value if value.dim() == 0 else value.reshape(())
+
+
+def _probed_behind(node: Any, step: Step) -> list[Record]:
+    """The eager losses that this one is made of, as when a trainer divides what the user probed."""
+    if node is None or all(run.went_back for run in step.runs()):
+        return []
+    references = filter(None, (behind.metadata.get(_PROBE) for behind in eager_nodes(node)))
+    return [run for reference in references if (run := reference()) and not run.went_back]
 
 
 @frames.never_traced

@@ -122,6 +122,7 @@ class Record(Readings):
     finals = cast(Sequence[int], ())  # the results that count if no backward follows
     numbers = cast(Mapping[Any, int], {})  # those with one element, by their autograd edges
     trained_on = cast(int | None, None)  # the loss that a backward has started from
+    is_a_term = False  # that loss is only a part of one that was probed later
     went_back = False  # its backward has run
 
     def __post_init__(self) -> None:
