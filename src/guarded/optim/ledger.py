@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 import logging
 import math
 import operator
@@ -25,7 +24,7 @@ from guarded.files.runlog.lines import Pace
 from guarded.files.runlog.writing import RunLog
 from guarded.optim import arguments, explaining, growth, hazards
 from guarded.optim.decisions import Decider, Decision, Outcome
-from guarded.optim.evidence import Flag
+from guarded.optim.inbox import LAG, Inbox, lag_on
 from guarded.optim.keeping import Keeper
 from guarded.optim.limits import Limits
 from guarded.optim.monitor import Monitor
@@ -36,15 +35,12 @@ from guarded.optim.rule import HEAD
 from guarded.optim.settings import Settings
 from guarded.optim.updates import Updater
 from guarded.records.record import Record
-from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, reads_at_once
+from guarded.records.verdict import is_capturing
 from guarded.runtime import capture, core, pending, steps
 from guarded.runtime.repeats import Repeats
 
 log = logging.getLogger("guarded")
 
-# Ranks read a shared verdict this many steps after it was made, so that all act at the same step.
-_LAG = 2
-_MOST_UNREAD = 256  # past this many steps, the oldest is waited for
 _LOOKS_FOR_A_CLIP = 8  # once in so many steps
 _CLIPPED_BEFORE = (
     "guarded.protect: the gradients seem to be clipped before optimizer.step(), which hides every "
@@ -52,10 +48,6 @@ _CLIPPED_BEFORE = (
 )
 
 _steps = operator.attrgetter("steps")
-
-
-def _lag_on(device: torch.device) -> int:
-    return 0 if reads_at_once(device) else _LAG
 
 
 class Ledger:
@@ -77,8 +69,7 @@ class Ledger:
         self.is_in_use = True  # False from `reset` until its next step
         self._run_log: RunLog | None = None
         self.lock = threading.RLock()
-        self._unread: collections.deque[Decision] = collections.deque()
-        self._tapes: list[tuple[capture.Tape, Decision]] = []
+        self._unread = Inbox()
         self._good: collections.deque[growth.Sizes] = collections.deque(maxlen=growth.USUAL_STEPS)
         self._repeats = Repeats()
         self._may_warn = settings.norm_type == 2  # a maximum can be steady with no clip
@@ -162,11 +153,7 @@ class Ledger:
             self._ask_for_finite_steps()
         self.search.versions = list(map(version_of, self.holdings.parameters))
         if decision.captured:
-            row = decision.ruling.row
-            is_reported = row[Flag.SUSPECT] > 0
-            if decision.patience:
-                is_reported |= (row[-1] > 0) & (row[-1] <= decision.patience)
-            self._tapes.append((capture.Tape(row, is_reported), decision))
+            self._unread.add_captured(decision)
             for entry in decision.entries:
                 disown(entry, self.open_step.owner, settled=True)
         else:
@@ -228,7 +215,7 @@ class Ledger:
         elif self._limits.may_be_past_saving:
             reason = Reason.FAILURES
         steps = self.steps_taken()
-        due = steps + 1 + (0 if layout is None else _lag_on(self.decider.head.device))
+        due = steps + 1 + (0 if layout is None else lag_on(self.decider.head.device))
         if has_gone_back := self.rewinder.go_back_now(reason, steps, due):
             self._limits.forgive()
         return has_gone_back
@@ -257,18 +244,16 @@ class Ledger:
     def newest(self) -> Outcome:
         """Of the steps whose verdicts have arrived."""
         with self.lock:
-            if self._tapes and not self._tapes[0][1].members and not is_capturing():
-                self._collect(wait=False)
-            arrived = (step for step in reversed(self._unread) if step.verdict.arrived())
-            step = None if is_capturing() else next(arrived, None)
+            if self._unread.tapes and not self._unread.tapes[0][1].members and not is_capturing():
+                self._unread.collect(wait=False, pace=self.pace())
+            step = None if is_capturing() else self._unread.newest_arrived()
             return self._last if step is None else max(step.outcome(), self._last, key=_steps)
 
     def health(self) -> Monitor:
         """With every step that has arrived, even if no safe point has come to it yet."""
         with self.lock:
             if not is_capturing():
-                arrived = itertools.takewhile(lambda step: step.verdict.arrived(), self._unread)
-                for step in itertools.takewhile(lambda step: not step.captured, arrived):
+                for step in self._unread.arrived():
                     self.monitor.read(step, step.verdict.values())
                 self.monitor.collect(wait=False)
             return self.monitor
@@ -276,12 +261,12 @@ class Ledger:
     def settle(self, wait: bool, polls: bool = False) -> None:
         """Report the steps whose verdicts are here, or due."""
         with self.lock:
-            if self._tapes and (polls or wait):
-                self._collect(wait)
+            if self._unread.tapes and (polls or wait):
+                self._unread.collect(wait, self.pace())
             # Replays run none of our code, so between them a poll stands for the end of a step.
-            ends_a_step = not (wait or polls) or (polls and bool(self._tapes))
+            ends_a_step = not (wait or polls) or (polls and bool(self._unread.tapes))
             try:
-                while self._unread and (wait or self._is_due(self._unread[0])):
+                while self._unread and (wait or self._unread.is_the_oldest_due()):
                     self._settle_oldest(ends_a_step)
                 if self.monitor.samples:
                     self.monitor.collect(wait)
@@ -294,7 +279,7 @@ class Ledger:
         fault = self._read()
         is_raised = fault is not None and self.raises and fault.kind != "spike"
         if self.rewinder is not None and decision.members and max_skips is not None:
-            max_skips = max(max_skips, _LAG + 1)  # until all ranks know whom a fault is blamed on
+            max_skips = max(max_skips, LAG + 1)  # until all ranks know whom a fault is blamed on
         ending = None if is_raised else self._limits.ending(self._last, fault, max_skips)
         if self.rewinder is not None:
             is_stuck = ending is not None or self._limits.has_failed_for_long
@@ -314,11 +299,11 @@ class Ledger:
         if decision.captured:
             return int(decision.outcome().steps)
         if decision.members:
-            return int(decision.outcome().steps) + _lag_on(decision.ruling.row.device)
+            return int(decision.outcome().steps) + lag_on(decision.ruling.row.device)
         return self.steps_taken() + (not ends_a_step)
 
     def remaining_faults(self) -> Iterator[Fault]:
-        self._collect(wait=True)
+        self._unread.collect(wait=True, pace=self.pace())
         self.open_step.discard()
         while self._unread:
             if (fault := self._read()) is not None:
@@ -330,7 +315,7 @@ class Ledger:
 
     def forget(self) -> None:
         with self.lock:
-            self._collect(wait=True)
+            self._unread.collect(wait=True, pace=self.pace())
             if self._unread:
                 self._last = self._unread[-1].outcome()
                 self.decider.tell(self._last.faults)
@@ -342,22 +327,6 @@ class Ledger:
                 rewinder.restart(rewinder.policy.rewinds, rewinder.policy.brake)
             self.is_in_use = False
             self.last_fault, self._limits = None, Limits(self._last._replace(in_a_row=0))
-
-    def _collect(self, wait: bool) -> None:
-        """Each new row that a replay of a captured step has left becomes a step to read."""
-        replays = [
-            dataclasses.replace(decision, verdict=Verdict.of(row), pace=self.pace())
-            for tape, decision in self._tapes
-            for _, row in tape.collect(wait, in_step=bool(decision.members))
-        ]
-        self._unread += sorted(replays, key=lambda step: step.outcome().steps)
-
-    def _is_due(self, oldest: Decision) -> bool:
-        if oldest.ruling.row.device.type in LAZY_DEVICES:  # it was computed when its step ended
-            return len(self._unread) > 1
-        if (oldest.members or oldest.joins) and not oldest.captured:
-            return len(self._unread) > _lag_on(oldest.ruling.row.device)
-        return len(self._unread) > _MOST_UNREAD or oldest.verdict.arrived()
 
     def _read(self) -> Fault | None:
         decision = self._unread.popleft()
