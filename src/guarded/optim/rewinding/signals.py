@@ -38,30 +38,32 @@ class Signals:
     """They stay in the same memory, so that a captured step reads the present ones."""
 
     def __init__(self) -> None:
-        self._sent: list[float] = []
-        self._last: tuple[Said, float, torch.device] | None = None
+        self._said: Said | None = None
+        self._said_factor = 1.0
         self._vector = self.factor = torch.zeros(0, device="cpu")
 
     def send(self, said: Said, factor: float, device: torch.device) -> None:
         """An operator runs only for a number that has changed."""
-        if self._last == (said, factor, device) and not is_capturing():
-            return
-        numbers = [*said.numbers(), factor]
-        if not self._sent or self._vector.device != device:
+        if self._said is None or self._vector.device != device:
             with torch.inference_mode(False):
-                self._vector = constant(numbers[:-1], widest_dtype(device), device)
-                self.factor, self._sent = constant([factor], torch.float32, device)[0], numbers
+                self._vector = constant(said.numbers(), widest_dtype(device), device)
+                self.factor = constant([factor], torch.float32, device)[0]
         elif is_capturing():
             capture.hold_forever(self._vector, self.factor)
             return
-        for index, (new, old) in enumerate(zip(numbers, self._sent, strict=True)):
-            if new != old:
-                (self._vector[index] if index < len(self._vector) else self.factor).fill_(new)
-        self._sent, self._last = numbers, (said, factor, device)
+        elif (said, factor) != (self._said, self._said_factor):
+            pairs = zip(said.numbers(), self._said.numbers(), strict=True)
+            for index, (new, old) in enumerate(pairs):
+                if new != old:
+                    self._vector[index].fill_(new)
+            if factor != self._said_factor:
+                self.factor.fill_(factor)
+        self._said, self._said_factor = said, factor
 
     def notes(self, losses: Sequence[Tensor], count: int | None) -> Notes:
         """With the `count` by which to divide the sum of the `losses`, if ranks share the step."""
-        hold = self._vector[:1] if self._sent[0] or is_capturing() else None
+        assert self._said is not None
+        hold = self._vector[:1] if self._said.is_held or is_capturing() else None
         if count is None:
             return Notes([self._vector], hold)
         zero, number = _counts(count, self._vector.device)
