@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import torch
 
+from guarded.devices import LAZY_DEVICES
 from guarded.files.runlog.lines import Pace
 from guarded.optim.decisions import Decision
 from guarded.optim.evidence import Flag
-from guarded.records.verdict import LAZY_DEVICES, Verdict, reads_at_once
+from guarded.records.verdict import Verdict, reads_at_once
 from guarded.runtime import capture
 
 # Ranks read a shared verdict this many steps after it was made, so that all act at the same step.

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guarded.compiler import dispatch
+from guarded.devices import LAZY_DEVICES
 from guarded.files.runlog.lines import Pace, metric_name
 from guarded.files.runlog.writing import RunLog
 from guarded.health import sampling, weights
@@ -34,7 +35,7 @@ from guarded.passes.gauges import Gauge
 from guarded.records import streams
 from guarded.records.entry import Entry
 from guarded.records.record import Call, Record
-from guarded.records.verdict import LAZY_DEVICES, Verdict, is_capturing, joined
+from guarded.records.verdict import Verdict, is_capturing, joined
 
 _EARLY_SAMPLES = (0, 2, 13, 26)  # so that a short run has figures too
 _MOST_GRAPHS = 4096

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from guarded.devices import LAZY_DEVICES
 from guarded.optim import sharing, spikes
 from guarded.optim.clipping import excess, is_non_finite
 from guarded.optim.evidence import COUNTED, Flag, Table
 from guarded.optim.hazards import LEAST_SCALE
 from guarded.records.history import PATIENCE
-from guarded.records.verdict import LAZY_DEVICES, joined
+from guarded.records.verdict import joined
 from guarded.runtime import norms
 
 HEAD = COUNTED + 2  # a row starts with the counts, the clip's divisor and the norm
